@@ -9,6 +9,7 @@ mod gradients;
 mod head;
 mod layer;
 mod mesh;
+mod modules;
 mod offload;
 mod optimizer;
 mod pipe;

@@ -7,7 +7,8 @@ use rollgraph_shape::{Architecture, Part, Rank, Unit};
 use crate::batch::{Batch, Packed};
 use crate::cache::{KvCache, heads};
 use crate::gradients::Gradients;
-use crate::layer::{Activations, Layer, Modules};
+use crate::layer::{Activations, Layer};
+use crate::modules::Modules;
 use crate::pipe::Pipe;
 use crate::{Mesh, Weights};
 
