@@ -162,6 +162,11 @@ pub(crate) unsafe fn transpose_to(simd: Simd, from: Mat, out: *mut f32, stride: 
             unsafe { transpose_blocks(from, out, stride) };
             (from.rows / 8 * 8, from.cols / 8 * 8)
         }
+        // SAFETY: NEON is present, and the caller vouches for `out`.
+        #[cfg(target_arch = "aarch64")]
+        Simd(crate::simd::Level::Neon) => unsafe {
+            crate::tile::neon::transpose_blocks(from, out, stride)
+        },
         _ => (0, 0),
     };
     let first_row = if cols_done == from.cols { rows_done } else { 0 };

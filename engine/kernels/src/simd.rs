@@ -19,6 +19,8 @@ pub(crate) enum Level {
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx512Bf16,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
 }
 
 impl Simd {
@@ -49,6 +51,8 @@ impl Simd {
             (Level::Avx512, has_avx512()),
             #[cfg(target_arch = "x86_64")]
             (Level::Avx512Bf16, has_avx512() && is_x86_feature_detected!("avx512bf16")),
+            #[cfg(target_arch = "aarch64")]
+            (Level::Neon, std::arch::is_aarch64_feature_detected!("neon")),
         ];
         levels.into_iter().filter(|(_, present)| *present).map(|(level, _)| Self(level)).collect()
     }
@@ -65,6 +69,8 @@ impl Simd {
             Level::Avx512 => "AVX-512",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512Bf16 => "AVX-512 BF16",
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => "NEON",
         }
     }
 

@@ -355,3 +355,14 @@ fn a_panic_on_any_thread_reaches_the_caller_and_the_pool_survives() {
     pool.each(items.iter_mut(), |item| *item += 1);
     assert_eq!(items, [1; 64]);
 }
+
+/// An emulator that lacks a level would pass every other test without running it.
+#[test]
+fn the_fastest_level_is_the_one_that_an_emulator_expects() {
+    let fastest = Simd::available().pop().unwrap().name();
+    let expected = std::env::var("EXPECTED_SIMD");
+    match expected.as_deref() {
+        Ok(name) => assert_eq!(fastest, name),
+        Err(_) => assert_eq!(fastest == "NEON", cfg!(target_arch = "aarch64")),
+    }
+}

@@ -4,6 +4,8 @@
 //! is one f32 or two bf16 values. Each result is one chain of fused multiply-adds in the order of
 //! `k`, whatever tile it falls in, and a chain can be stored and resumed: hence batch invariance.
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -60,6 +62,8 @@ impl Tiler {
             Level::Avx512Bf16 if BF16 => (8, 3, 16, x86::avx512_bf16),
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 | Level::Avx512Bf16 => (8, 3, 16, x86::avx512::<BF16>),
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => (8, 3, 4, neon::tile::<BF16>),
         };
         Self { rows, cols: vectors * lanes, lanes, whole_vectors }
     }
@@ -214,7 +218,9 @@ pub(crate) fn prefetch(address: *const f32) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    neon::prefetch(address);
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
