@@ -3,10 +3,13 @@
 //! Write a [`Graph`] in TOML or with the [`dsl`], add any operators of your own to the
 //! [`registry`], and run the two as a [`Job`]; or pass the registry to [`main`] for a binary with
 //! every command of `rollgraph`.
+//!
+//! Later releases keep what these pages show. The `rollgraph-*` crates behind them, and the items
+//! that are hidden here, are the engine's own and may change.
 
 pub use rollgraph_cli::main;
 pub use rollgraph_error::{Error, Fault, Result};
-pub use rollgraph_graph::{Graph, Role, Task};
+pub use rollgraph_graph::{Graph, Param, Role, Task};
 pub use rollgraph_graphs::registry;
 pub use rollgraph_runtime::{
     Evaluation, Job, Launch, Metrics, Precision, Progress, Registry, RunOptions, Settings, Summary,
@@ -15,7 +18,7 @@ pub use rollgraph_runtime::{
 
 /// Graphs in Rust.
 pub mod dsl {
-    pub use rollgraph_graph::{Builder, Column, Expr, ModelRef, NodeRef, TermSpec, Value};
+    pub use rollgraph_graph::{Builder, Expr, ModelRef, TermSpec, Value};
     pub use rollgraph_operators::dsl::*;
 }
 
@@ -33,7 +36,7 @@ pub mod environment {
 
 /// What it takes to write an operator.
 pub mod operator {
-    pub use rollgraph_graph::{Args, Key, Kind, Level, Output, Signature, Spread};
+    pub use rollgraph_graph::{Args, Key, Kind, Level, Output, Rows, Signature, Spread};
     pub use rollgraph_runtime::{
         Context, Json, Keyed, Mesh, Operator, Prompt, Sequence, Setup, Table,
     };

@@ -13,12 +13,15 @@ pub const GRAPHS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/graphs.r
 
 const DATA: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/data.rs"));
 
+/// The TOML of the built-in graph called `name`.
+pub fn text(name: &str) -> Result<&'static str> {
+    let found = GRAPHS.iter().find(|(known, _)| *known == name).map(|(_, text)| *text);
+    found.ok_or_else(|| Error::unknown("graph", name, GRAPHS.iter().map(|(known, _)| known)))
+}
+
 /// The built-in graph called `name`.
 pub fn graph(name: &str) -> Result<Graph> {
-    let Some((_, text)) = GRAPHS.iter().find(|(known, _)| *known == name) else {
-        return Err(Error::unknown("graph", name, GRAPHS.iter().map(|(known, _)| known)));
-    };
-    Graph::from_toml_with(text, &format!("{name} (built in)"), GRAPHS)
+    Graph::from_toml_with(text(name)?, &format!("{name} (built in)"), GRAPHS)
 }
 
 /// Reads a graph file, which may extend the built-in graphs.

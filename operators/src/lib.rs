@@ -3,13 +3,11 @@
 mod advantage;
 mod arithmetic;
 mod control;
-mod curriculum;
 pub mod dsl;
 mod forward;
 mod generate;
 mod head;
 mod interact;
-mod labels;
 mod micro_batches;
 mod outputs;
 mod recontext;

@@ -1,5 +1,6 @@
 //! The `score` operator.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -8,8 +9,10 @@ use rollgraph_error::{Error, Result};
 use rollgraph_graph::{Key, Kind, Level, Output, Signature, Spread};
 use rollgraph_model::Mesh;
 use rollgraph_plan::Forecast;
+use rollgraph_pretrained::Pretrained;
 use rollgraph_reward::Reply;
 use rollgraph_runtime::{Context, Operator, Registry};
+use serde_json::{Value, json};
 
 use crate::scorer::{Scorer, row_of};
 
@@ -46,7 +49,7 @@ pub(crate) fn register(registry: &mut Registry) {
             setup.random_weights(),
         )?;
         scorer.fit(setup.layout()).map_err(|error| error.at(setup.layout_place()))?;
-        Ok(Score { scorer, tallies: HashMap::new() })
+        Ok(Score { scorer, tallies: HashMap::new(), checksums: OnceCell::new() })
     });
 }
 
@@ -54,6 +57,17 @@ struct Score {
     scorer: Scorer,
     /// For each step under way, this replica's replies that have no score, and all its replies.
     tallies: HashMap<u64, [f64; 2]>,
+    checksums: OnceCell<Value>,
+}
+
+impl Score {
+    /// For each model of the reward, those of its weights and its tokenizer. They are worked out
+    /// when first needed, since that reads every weight.
+    fn checksums(&self) -> &Value {
+        let both =
+            |files: &Pretrained| json!([files.checksum().ok(), files.tokenizer_checksum().ok()]);
+        self.checksums.get_or_init(|| self.scorer.files().map(both).collect())
+    }
 }
 
 impl Operator for Score {
@@ -121,5 +135,21 @@ impl Operator for Score {
             .hint("fix the reward, or raise `max_unscored` on this node"));
         }
         Ok(())
+    }
+
+    fn save(&self) -> Value {
+        self.scorer.files().next().map_or(Value::Null, |_| json!({"models": self.checksums()}))
+    }
+
+    fn restore(&mut self, state: &Value) -> Result<()> {
+        let has_changed = |(at, _): &(usize, _)| state["models"][at] != self.checksums()[at];
+        match self.scorer.files().enumerate().find(has_changed) {
+            None => Ok(()),
+            Some((_, files)) => Err(Error::input(format!(
+                "the files of the reward model {} have changed since the run began",
+                files.name()
+            ))
+            .hint("put the old files back to resume it, or choose another `--out`")),
+        }
     }
 }

@@ -21,7 +21,9 @@ fn serve(stream: TcpStream, log: &Log) -> Option<()> {
         head.iter().find_map(|l| l.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let body: Value = serde_json::from_reader(reader.take(length?)).ok()?;
     let path = head[0].split(' ').nth(1)?;
+    let key = head.iter().find_map(|line| line.strip_prefix("authorization: Bearer "));
     let (status, answer) = match (path, body["text"].as_str()) {
+        ("/game/locked/reset", _) if key != Some(env!("CARGO_PKG_NAME")) => (401, json!({})),
         ("/game/reset", _) => (200, json!({"observation": "Ready.", "tools": [{"name": "peek"}]})),
         ("/game/call", _) => (200, json!({"observation": body["arguments"], "reward": 0.5})),
         ("/game/step", Some("break")) => (500, json!({})),
@@ -70,6 +72,18 @@ fn a_server_is_an_environment() {
     assert_eq!(methods, ["reset", "call", "step", "step", "step", "step", "close"]);
     assert!(log.iter().all(|(_, body)| body["episode"] == log[0].1["episode"]));
     assert_eq!(log[0].1["row"]["level"], 3);
+}
+
+#[test]
+fn a_server_gets_its_key_from_the_environment() {
+    let address = server().0 + "/locked";
+    let reset = |spec: &str| start(spec, json!({}));
+    // Cargo sets this variable for tests.
+    reset(&format!("http({address}, key_env=CARGO_PKG_NAME)")).unwrap();
+    assert_refused(reset(&address), "401");
+    assert_refused(reset(&format!("http({address}, key_env=NO_SUCH_KEY)")), "holds no key");
+    assert_refused(reset(&format!("http({address}, key=abc)")), "`key_env`");
+    assert_refused(reset(&format!("http({address}")), "http(ADDRESS, key_env=NAME)");
 }
 
 #[test]

@@ -37,7 +37,7 @@ pub struct Case {
     text: String,
     pub model: String,
     params: Vec<(String, String)>,
-    registry: Registry,
+    pub registry: Registry,
     seen: Arc<Mutex<Vec<Vec<Seen>>>>,
     pub settings: Settings,
     pub folder: TempDir,
@@ -174,7 +174,7 @@ impl Case {
 
     /// Evaluates on its own rows after every step.
     pub fn evaluating(mut self) -> Self {
-        self.settings.evaluation = Some(Evaluation { data: self.path("data.jsonl"), every: 1 });
+        self.settings.evaluation = Some(Evaluation::new(self.path("data.jsonl"), 1));
         self
     }
 

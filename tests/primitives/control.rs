@@ -1,5 +1,8 @@
 //! State, buffers, repeats, phases and blends.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rollgraph::operator::{Context, Json, Operator};
 use serde_json::json;
 
 use crate::case::{Case, assert_close, in_step, rolled, rows, values};
@@ -133,4 +136,35 @@ fn an_evaluation_changes_no_state() {
         assert!(plain.rollouts == evaluated.rollouts && plain.model == evaluated.model, "{graph}");
         assert_eq!(evaluated.metric("eval/rows"), [3.0; 3], "{graph}");
     }
+}
+
+#[test]
+fn state_that_can_be_copied_is_saved_only_for_a_checkpoint() {
+    static SAVES: AtomicUsize = AtomicUsize::new(0);
+
+    #[derive(Clone)]
+    struct Counter(f64);
+
+    impl Operator for Counter {
+        fn run(&mut self, context: &mut Context) -> rollgraph::Result<()> {
+            self.0 += 1.0;
+            context.put_numbers("reward", vec![self.0; context.table().rows().tokens.len()])
+        }
+
+        fn save(&self) -> Json {
+            SAVES.fetch_add(1, Ordering::Relaxed);
+            self.0.into()
+        }
+
+        fn copy(&self) -> Option<Box<dyn Operator>> {
+            Some(Box::new(self.clone()))
+        }
+    }
+
+    let mut case = Case::new("grpo", "").set("max_staleness=2 save_every=0").evaluating();
+    let score = case.registry.signatures().iter().find(|known| known.name() == "score");
+    case.registry.add(score.unwrap().clone().streams(|_| false), |_| Ok(Counter(0.0)));
+    let (run, []) = case.run(3);
+    assert_eq!((run.metric("eval/rows").len(), SAVES.load(Ordering::Relaxed)), (3, 0));
+    assert_eq!([1, 2, 3].map(|step| rolled(&run, step, "reward")[0]), [1.0, 2.0, 3.0]);
 }

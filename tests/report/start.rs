@@ -85,3 +85,41 @@ fn chat_remembers_the_conversation_until_it_is_cleared() {
     );
     desk.refuses("chat --model models/gpt2 --system Hi", "no chat template");
 }
+
+#[test]
+fn a_reward_that_no_node_uses_gets_a_warning_and_asks_nothing_of_the_rows() {
+    let desk = Desk::new();
+    desk.write("own.toml", "extends = 'grpo'\nnodes.score.reward = 'regex:a'");
+    let warns = |line: &str| {
+        let (_, stderr) = desk.typing(0, &format!("check {line} --model models/llama"), "");
+        stderr.contains("no node of this graph uses `--reward`")
+    };
+    for graph in ["agent_grpo", "dpo", "own.toml"] {
+        assert!(warns(&format!("{graph} --reward math")) && !warns(graph), "{graph}");
+    }
+    assert!(!warns("grpo --reward regex:a") && !warns("tool_grpo --reward math"));
+}
+
+#[test]
+fn rows_are_checked_for_a_nodes_own_reward() {
+    let desk = Desk::new();
+    desk.write("own.toml", "extends = 'grpo'\nnodes.score.reward = 'math'");
+    desk.refuses("check own.toml --model models/llama", "this row has no answer");
+}
+
+#[test]
+fn a_param_given_as_a_flag_is_told_of_set() {
+    let desk = Desk::new();
+    desk.refuses("run grpo --lr 1e-5", "`--set lr=VALUE`");
+    desk.refuses("run grpo --max-new-tokens=8", "`--set max_new_tokens=VALUE`");
+    desk.refuses("run grpo --modle x", "'--model'");
+}
+
+#[test]
+fn names_that_were_given_earlier_are_understood() {
+    let desk = Desk::new();
+    desk.ok("new mine --from sft");
+    desk.ok("run mine --model models/llama --steps 1 --out first");
+    desk.ok("run mine --model first --steps 1 --out second");
+    assert_has(&desk.read("second/run.toml"), &["model = \"first/model\""]);
+}

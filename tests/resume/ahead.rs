@@ -85,6 +85,27 @@ fn sampling_ahead_keeps_its_bound_and_every_sample_across_kills() {
 }
 
 #[test]
+fn a_checkpoint_holds_the_buffer_of_its_own_step() {
+    // With no learning, any staleness must give what lockstep does.
+    let (run, flags) = (Run::new("replay_po"), "--steps 8 --set lr=0");
+    let buffer = |out: &str, flags: &str| {
+        run.finish(out, flags);
+        let file = run.path(out).join("checkpoints/step-000007/manifest.json");
+        let manifest: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+        let states = manifest["checkpoint"]["operators"].as_object().unwrap().values();
+        let rows = states.filter_map(|state| state["rows"].as_array()).flatten();
+        let steps = |row: &Value| {
+            let row: Value = serde_json::from_str(row.as_str().unwrap()).unwrap();
+            Vec::from_iter(row["samples"].as_array().unwrap().iter().map(|s| s["step"].as_u64()))
+        };
+        Vec::from_iter(rows.flat_map(steps))
+    };
+    let expected = buffer("lockstep", flags);
+    assert_eq!(expected.len(), 7 * 2 * 3);
+    assert_eq!(buffer("ahead", &format!("{flags} --set max_staleness=2 {SPLIT}")), expected);
+}
+
+#[test]
 fn an_evaluation_sees_the_weights_of_its_own_step() {
     // With no learning, any staleness must give what lockstep does.
     let (run, flags) =

@@ -43,6 +43,20 @@ fn a_changed_model_is_refused() {
 }
 
 #[test]
+fn a_changed_tokenizer_or_reward_model_is_refused() {
+    for (file, says) in [
+        ("base/tokenizer.json", "the tokenizer"),
+        ("base/tokenizer_config.json", "chat template"),
+        ("judge/tokenizer.json", "reward model judge"),
+    ] {
+        check(file, |run| run.edit(file, |bytes| bytes.push(b'\n')), "", &[says, "changed"]);
+    }
+    let file = "judge/model.safetensors";
+    let last_weight = |bytes: &mut Vec<u8>| *bytes.last_mut().unwrap() ^= 1;
+    check(file, |run| run.edit(file, last_weight), "", &["reward model judge"]);
+}
+
+#[test]
 fn changed_data_is_refused_with_the_difference() {
     let file = "data.jsonl";
     check(file, |run| run.replace(file, "book", "play"), "", &["data has changed", "some rows"]);

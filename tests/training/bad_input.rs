@@ -76,6 +76,14 @@ fn an_unknown_name_gets_a_suggestion() {
 }
 
 #[test]
+fn a_count_of_steps_that_is_none() {
+    assert_fails("grpo", &[("--set", "save_every=-1")], 2, &["`save_every` is -1", "0 or more"]);
+    let folder = TempDir::new().unwrap();
+    let graph = "extends = 'grpo'\nremove = 'params.steps'\nparams.steps.default = 1e3";
+    assert_fails(&file(&folder, "graph.toml", graph), &[], 2, &["`steps` is 1000", "whole number"]);
+}
+
+#[test]
 fn an_existing_run_folder_is_never_touched() {
     let folder = TempDir::new().unwrap();
     assert_eq!(run("grpo", folder.path(), &[]).status, Some(0));

@@ -1,13 +1,10 @@
-//! The command line, and the job that it describes.
+//! The shape of the command line.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, ValueEnum};
-use rollgraph_error::{Error, Result};
-use rollgraph_graph::Graph;
-use rollgraph_graphs::GRAPHS;
-use rollgraph_runtime::{Evaluation, Job, Launch, Precision, Registry, Settings};
+use rollgraph_graphs::{GRAPHS, graph};
 
 use crate::chat::Chat;
 use crate::new::New;
@@ -60,6 +57,28 @@ pub(crate) enum Command {
         /// The shell to complete in
         shell: clap_complete::Shell,
     },
+}
+
+impl Command {
+    /// The command of this process. A bad one ends the process, with what is wrong.
+    pub(crate) fn given() -> Self {
+        Self::try_parse().unwrap_or_else(|error| pointing_to_set(error).exit())
+    }
+}
+
+/// Other trainers take `--lr`, so a flag that is named like a param is told of `--set`.
+fn pointing_to_set(mut error: clap::Error) -> clap::Error {
+    let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let name = flag.trim_start_matches('-').replace('-', "_");
+    let mut graphs = GRAPHS.iter().filter_map(|(known, _)| graph(known).ok());
+    if error.kind() == clap::error::ErrorKind::UnknownArgument
+        && graphs.any(|graph| graph.params().iter().any(|param| param.name == name))
+    {
+        let tip = format!("a graph's params are changed with `--set {name}=VALUE`");
+        error.remove(ContextKind::SuggestedArg);
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 #[derive(Args)]
@@ -177,20 +196,20 @@ pub(crate) struct PlacedJob {
     #[command(flatten)]
     pub(crate) job: GraphJob,
     #[command(flatten)]
-    placement: PlacementFlag,
+    pub(crate) placement: PlacementFlag,
     /// Held-out data to evaluate on while training
     #[arg(long, value_name = "FILE", help_heading = "Task")]
-    eval_data: Option<String>,
+    pub(crate) eval_data: Option<String>,
     /// Steps between evaluations
     #[arg(long, value_name = "N", default_value = "10", requires = "eval_data", help_heading = "Task", value_parser = clap::value_parser!(u32).range(1..))]
-    eval_every: u32,
+    pub(crate) eval_every: u32,
 }
 
 #[derive(Args)]
 pub(crate) struct PlacementFlag {
     /// Where each node runs [default: colocated]
     #[arg(long, value_name = "colocated|split|auto|FILE", help_heading = "Placement")]
-    placement: Option<String>,
+    pub(crate) placement: Option<String>,
 }
 
 #[derive(Args)]
@@ -198,140 +217,33 @@ pub(crate) struct GraphJob {
     /// A built-in graph's name, a TOML file, or the run.toml of a run to repeat
     pub(crate) graph: String,
     #[command(flatten)]
-    flags: JobFlags,
+    pub(crate) flags: JobFlags,
 }
 
 #[derive(Args)]
 pub(crate) struct JobFlags {
-    /// A Hugging Face name or folder
+    /// A Hugging Face name or folder, or the folder of a run
     #[arg(long, value_name = "ID|DIR", help_heading = "Task")]
     pub(crate) model: Option<String>,
     /// A data file or folder, or a hub data set as OWNER/NAME[/SUBSET][:SPLIT]
     #[arg(long, value_name = "FILE", help_heading = "Task")]
-    data: Option<String>,
+    pub(crate) data: Option<String>,
     /// math, code, exact, f1, regex:PATTERN, model:ID[#LABEL], judge:MODEL, python:FILE[:FUNCTION], a URL and more, or a sum of them
     #[arg(long, value_name = "R", help_heading = "Task")]
-    reward: Option<String>,
+    pub(crate) reward: Option<String>,
     /// The format of matrix products; auto is bf16 where the device has it [default: auto]
     #[arg(long, value_parser = ["auto", "f32", "bf16"], help_heading = "Task")]
-    precision: Option<String>,
+    pub(crate) precision: Option<String>,
     /// Change one of the graph's parameters
     #[arg(long, value_name = "NAME=VALUE", help_heading = "Task")]
-    set: Vec<String>,
+    pub(crate) set: Vec<String>,
     /// Decides the data's order and every sample [default: 0]
     #[arg(long, value_name = "N", help_heading = "Task")]
-    seed: Option<u64>,
+    pub(crate) seed: Option<u64>,
     /// N devices that share the cores evenly, or GPUs [default: cpu:1]
     #[arg(long, value_name = "cpu:N|cuda:0-7", help_heading = "Placement")]
-    devices: Option<String>,
+    pub(crate) devices: Option<String>,
     /// Fail if no device finishes anything for this long [default: 7200]
     #[arg(long, value_name = "SECONDS", help_heading = "Placement", value_parser = clap::value_parser!(u32).range(1..))]
-    deadline: Option<u32>,
-}
-
-impl PlacedJob {
-    pub(crate) fn job(&self, registry: &Registry) -> Result<Job> {
-        self.job.job_with(registry, Some(self), false)
-    }
-}
-
-impl PlacementFlag {
-    pub(crate) fn apply(&self, mut settings: Settings) -> Settings {
-        settings.placement = self.placement.clone().unwrap_or(settings.placement);
-        settings
-    }
-}
-
-impl GraphJob {
-    /// Whether `--model` is a folder with a config and no weights.
-    pub(crate) fn lacks_weights(&self) -> bool {
-        let is_weights = |entry: std::fs::DirEntry| {
-            entry.path().extension().is_some_and(|e| e == "safetensors" || e == "bin")
-        };
-        let folder = self.flags.model.as_ref().and_then(|model| Path::new(model).read_dir().ok());
-        folder.is_some_and(|entries| !entries.flatten().any(is_weights))
-    }
-
-    /// The job as it is `placed`, or colocated for a command that chooses placements itself.
-    pub(crate) fn job_with(
-        &self,
-        registry: &Registry,
-        placed: Option<&PlacedJob>,
-        random_weights: bool,
-    ) -> Result<Job> {
-        let (mut graph, mut settings) = open_graph(&self.graph)?;
-        match placed {
-            Some(PlacedJob { placement, eval_data, eval_every, .. }) => {
-                settings = placement.apply(settings);
-                let evaluation =
-                    eval_data.clone().map(|data| Evaluation { data, every: (*eval_every).into() });
-                settings.evaluation = evaluation.or(settings.evaluation);
-                settings.launch = Launch::from_env()?;
-            }
-            None => settings.placement = Settings::default().placement,
-        }
-        settings.random_weights = random_weights;
-        // A graph's default reward model belongs to its default task, and would be a download.
-        let reward = graph
-            .task_mut()
-            .reward
-            .as_mut()
-            .filter(|reward| random_weights && reward.starts_with("model:"));
-        reward.into_iter().for_each(|reward| *reward = "regex:.".into());
-        self.flags.job(graph, settings, registry)
-    }
-}
-
-/// The built-in graph or the file called `name`, with the settings of its run if it is a `run.toml`.
-pub(crate) fn open_graph(name: &str) -> Result<(Graph, Settings)> {
-    let path = Path::new(name);
-    let is_path = path.is_file() || path.extension().is_some() || path.components().count() > 1;
-    match built_in(name) {
-        Ok(_) => Ok((rollgraph_graphs::graph(name)?, Settings::default())),
-        Err(_) if is_path => Settings::with_graph_among(path, GRAPHS),
-        Err(unknown) => Err(unknown),
-    }
-}
-
-pub(crate) fn built_in(name: &str) -> Result<&'static str> {
-    let found = GRAPHS.iter().find(|(known, _)| *known == name).map(|(_, text)| *text);
-    found.ok_or_else(|| Error::unknown("graph", name, GRAPHS.iter().map(|(known, _)| known)))
-}
-
-impl JobFlags {
-    /// The job of `graph` and `settings`, with these flags in place of what they say.
-    pub(crate) fn job(
-        &self,
-        mut graph: Graph,
-        mut settings: Settings,
-        registry: &Registry,
-    ) -> Result<Job> {
-        let task = graph.task_mut();
-        for (flag, default) in [
-            (&self.model, &mut task.model),
-            (&self.data, &mut task.data),
-            (&self.reward, &mut task.reward),
-        ] {
-            *default = flag.clone().or(default.take());
-        }
-        for assignment in &self.set {
-            let (name, value) = assignment.split_once('=').ok_or_else(|| {
-                Error::input(format!("`--set {assignment}` has no value"))
-                    .hint("write `--set NAME=VALUE`")
-            })?;
-            graph.set(name.trim(), value)?;
-        }
-        let was_on_gpus = settings.gpus.is_some();
-        self.devices.iter().try_for_each(|devices| settings.set_devices(devices))?;
-        settings.precision = match self.precision.as_deref() {
-            Some("f32") => Precision::F32,
-            Some("bf16") => Precision::Bf16,
-            None if settings.gpus.is_some() == was_on_gpus => settings.precision,
-            _ => settings.fastest_precision(),
-        };
-        settings.seed = self.seed.unwrap_or(settings.seed);
-        settings.deadline =
-            self.deadline.map_or(settings.deadline, |seconds| Duration::from_secs(seconds.into()));
-        Job::new(graph, registry, settings)
-    }
+    pub(crate) deadline: Option<u32>,
 }

@@ -16,7 +16,7 @@ use crate::{print, printable};
 
 #[derive(Args)]
 #[command(mut_args = |arg| match arg.get_id().as_str() {
-    "model" => arg.required(true).help("A Hugging Face name or folder, or the folder of a run"),
+    "model" => arg.required(true),
     "data" | "reward" => arg.hide(true),
     _ => arg,
 })]
@@ -28,12 +28,8 @@ pub(crate) struct Chat {
     system: Option<String>,
 }
 
-pub(crate) fn chat(mut arguments: Chat, registry: &Registry) -> Result<()> {
-    let model = arguments.flags.model.get_or_insert_default();
-    if Path::new(model).join("run.toml").is_file() {
-        *model = Path::new(model).join("model").display().to_string();
-    }
-    let tokenizer = Pretrained::open(model)?.tokenizer()?;
+pub(crate) fn chat(arguments: &Chat, registry: &Registry) -> Result<()> {
+    let tokenizer = Pretrained::open(&arguments.flags.model().unwrap_or_default())?.tokenizer()?;
     let converses = tokenizer.has_chat_template();
     if arguments.system.is_some() && !converses {
         return Err(Error::input("this model has no chat template, so it takes no system message")
@@ -65,7 +61,7 @@ pub(crate) fn chat(mut arguments: Chat, registry: &Registry) -> Result<()> {
             }
         );
     }
-    let system = arguments.system.map(|text| json!({"role": "system", "content": text}));
+    let system = arguments.system.as_ref().map(|text| json!({"role": "system", "content": text}));
     let (mut turns, mut lines) = (Vec::new(), io::stdin().lock().split(b'\n'));
     loop {
         if is_typed {

@@ -27,9 +27,8 @@ pub(crate) fn doctor(devices: Option<&str>) -> Result<()> {
         for (index, device) in devices.iter().enumerate().filter(|_| precision == Precision::F32) {
             print(&format!("{:13} {}\n", format!("device {index}"), device.describe()))?;
         }
-        let (doctor, name) =
-            (Doctor::new(devices, precision), format!("{precision:?}").to_lowercase());
-        print(&format!("\n{name:42} {:>7}  {:>7}\n", "error", "limit"))?;
+        let doctor = Doctor::new(devices, precision);
+        print(&format!("\n{precision:42} {:>7}  {:>7}\n", "error", "limit"))?;
         for part in [Doctor::kernels, Doctor::collectives, Doctor::training] {
             for check in part(&doctor)? {
                 let verdict = if check.passed() { "ok" } else { "FAILED" };

@@ -1,10 +1,10 @@
 //! The commands that load no weights: `check`, `explain` and `graphs`.
 
 use rollgraph_error::Result;
-use rollgraph_graphs::{GRAPHS, graph};
+use rollgraph_graphs::{GRAPHS, graph, text};
 use rollgraph_runtime::Registry;
 
-use crate::arguments::{Explain, Format, PlacedJob, built_in};
+use crate::arguments::{Explain, Format, PlacedJob};
 use crate::{print, printable};
 
 pub(crate) fn check(arguments: &PlacedJob, registry: &Registry) -> Result<()> {
@@ -29,7 +29,7 @@ pub(crate) fn explain(arguments: &Explain, registry: &Registry) -> Result<()> {
 
 pub(crate) fn graphs(name: Option<&str>) -> Result<()> {
     if let Some(name) = name {
-        return print(built_in(name)?);
+        return print(text(name)?);
     }
     let width = GRAPHS.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     let line =

@@ -7,6 +7,7 @@ mod completions;
 mod doctor;
 mod eval;
 mod inspect;
+mod job;
 mod new;
 mod operators;
 mod plan;
@@ -20,7 +21,6 @@ mod signals;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
 use rollgraph_error::{Error, Fault, Result};
 use rollgraph_runtime::Registry;
 
@@ -28,7 +28,7 @@ use crate::arguments::Command;
 
 /// Runs the command on this process's command line, with the operators of `registry`.
 pub fn main(registry: &Registry) -> ExitCode {
-    let outcome = match Command::parse() {
+    let outcome = match Command::given() {
         Command::Run(arguments) => run::run(&arguments, registry),
         Command::Check(arguments) => inspect::check(&arguments, registry),
         Command::Explain(arguments) => inspect::explain(&arguments, registry),
@@ -39,7 +39,7 @@ pub fn main(registry: &Registry) -> ExitCode {
         Command::Doctor { devices } => doctor::doctor(devices.as_deref()),
         Command::Graphs { name } => inspect::graphs(name.as_deref()),
         Command::Report(arguments) => report::report(&arguments),
-        Command::Chat(arguments) => chat::chat(arguments, registry),
+        Command::Chat(arguments) => chat::chat(&arguments, registry),
         Command::New(arguments) => new::new(&arguments, registry),
         Command::Operators { name } => operators::operators(name.as_deref(), registry),
         Command::Schema => print(&schema::text(registry)),

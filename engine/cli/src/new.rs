@@ -8,7 +8,7 @@ use clap::Args;
 use rollgraph_error::{Error, Result};
 use rollgraph_runtime::Registry;
 
-use crate::arguments::{built_in, open_graph};
+use crate::job::open_graph;
 use crate::{print, schema};
 
 const SCHEMA_FILE: &str = "rollgraph.schema.json";
@@ -24,7 +24,7 @@ pub(crate) struct New {
 
 pub(crate) fn new(arguments: &New, registry: &Registry) -> Result<()> {
     let (graph, _) = open_graph(&arguments.from)?;
-    let original = built_in(&arguments.from).unwrap_or_default();
+    let original = rollgraph_graphs::text(&arguments.from).unwrap_or_default();
     // A graph that extends another is written out whole, so that all of it is there to edit.
     let text = match original.is_empty() || original.lines().any(|line| line.starts_with("extends"))
     {

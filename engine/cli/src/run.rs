@@ -18,8 +18,7 @@ pub(crate) fn run(arguments: &Run, registry: &Registry) -> Result<()> {
         arguments.out.clone().unwrap_or_else(|| new_folder(&arguments.job.job.graph)),
     );
     (options.steps, options.resume) = (arguments.steps, arguments.resume);
-    let (precision, devices) =
-        (format!("{:?}", job.settings().precision).to_lowercase(), job.plan().devices);
+    let (precision, devices) = (job.settings().precision, job.plan().devices);
     let leads = job.settings().launch.as_ref().is_none_or(|launch| launch.rank == 0);
     if leads {
         let on = match job.settings().gpus {

@@ -64,14 +64,7 @@ pub(crate) fn measure(device: &dyn Device, group: &Group) -> Result<Vec<Rate>> {
     let len = 4 * side * side;
     let (mut weights, mut gradient, mut moments) =
         (device.zeros(len), device.zeros(len), device.zeros(2 * len));
-    let step = AdamStep {
-        lr: 1e-6,
-        betas: [0.9, 0.999],
-        epsilon: 1e-8,
-        weight_decay: 0.0,
-        count: 1,
-        gradient_scale: 1.0,
-    };
+    let step = AdamStep::USUAL;
     let bytes = len * size_of::<f32>();
     // Four tensors, each read and written.
     time(format!("AdamW, {} MiB of weights", bytes >> 20), 8 * bytes, "B", &mut || {

@@ -2,9 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use petgraph::algo::has_path_connecting;
-use petgraph::graph::{DiGraph, NodeIndex};
-
 use crate::args::Args;
 use crate::control::Control;
 use crate::graph::Role;
@@ -17,8 +14,6 @@ pub struct Checked {
     nodes: Vec<CheckedNode>,
     models: Vec<Model>,
     columns: BTreeMap<String, ColumnInfo>,
-    /// From producer to reader. Its indices are those of `nodes`.
-    dag: DiGraph<(), ()>,
 }
 
 impl Checked {
@@ -27,14 +22,7 @@ impl Checked {
         models: Vec<Model>,
         columns: BTreeMap<String, ColumnInfo>,
     ) -> Self {
-        let mut dag = DiGraph::new();
-        for node in &nodes {
-            let reader = dag.add_node(());
-            for input in &node.inputs {
-                dag.update_edge(NodeIndex::new(columns[input].producer), reader, ());
-            }
-        }
-        Self { nodes, models, columns, dag }
+        Self { nodes, models, columns }
     }
 
     /// The nodes, each after those that it reads, and otherwise in the order written.
@@ -50,14 +38,6 @@ impl Checked {
     /// The type and producer of a column.
     pub fn column(&self, name: &str) -> Option<&ColumnInfo> {
         self.columns.get(name)
-    }
-
-    /// Whether `node` reads, through any number of others, what `ancestor` makes.
-    /// Both are indices in [`nodes`](Self::nodes). No node depends on itself.
-    pub fn depends_on(&self, node: usize, ancestor: usize) -> bool {
-        ancestor < node
-            && node < self.nodes.len()
-            && has_path_connecting(&self.dag, NodeIndex::new(ancestor), NodeIndex::new(node), None)
     }
 }
 

@@ -79,6 +79,7 @@ impl Builder {
 
     /// Adds a node that runs the operator `op`.
     #[track_caller]
+    #[doc(hidden)]
     pub fn node(&self, name: &str, op: &str) -> NodeRef {
         let nodes = &mut self.0.borrow_mut().nodes;
         nodes.push(NodeSpec {
@@ -93,6 +94,7 @@ impl Builder {
     }
 
     /// Whether a node has this name already.
+    #[doc(hidden)]
     pub fn has_node(&self, name: &str) -> bool {
         self.0.borrow().nodes.iter().any(|node| node.name == name)
     }

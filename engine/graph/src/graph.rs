@@ -104,6 +104,7 @@ pub struct Task {
 
 /// A named setting that `--set` can change.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Param {
     /// The name that expressions and `--set` use.
     pub name: String,
@@ -117,6 +118,7 @@ pub struct Param {
 /// What a model is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Role {
     /// The policy that is trained.
     Actor,
@@ -130,6 +132,7 @@ pub enum Role {
 
 impl Role {
     /// Every role.
+    #[doc(hidden)]
     pub const ALL: [Self; 4] = [Self::Actor, Self::Reference, Self::Critic, Self::Reward];
 }
 

@@ -118,6 +118,7 @@ impl Key {
     }
 
     /// The names of other nodes, with commas between them, which this one `controls`.
+    #[doc(hidden)]
     pub fn nodes(name: &'static str, help: &'static str, controls: Controls) -> Self {
         Self::new(name, help, KeyKind::Nodes(controls))
     }
@@ -183,36 +184,43 @@ impl Key {
     }
 
     /// What it takes.
+    #[doc(hidden)]
     pub fn kind(&self) -> &KeyKind {
         &self.kind
     }
 
     /// What [`default`](Self::default) declared.
+    #[doc(hidden)]
     pub fn default_value(&self) -> Option<&Value> {
         self.default.as_ref()
     }
 
     /// Whether a graph must set it.
+    #[doc(hidden)]
     pub fn is_required(&self) -> bool {
         self.default.is_none() && !self.optional
     }
 
     /// What [`range`](Self::range) declared.
+    #[doc(hidden)]
     pub fn bounds(&self) -> Option<(f64, f64)> {
         self.range
     }
 
     /// What [`locals`](Self::locals) declared.
+    #[doc(hidden)]
     pub fn local_names(&self) -> &'static [(&'static str, Level)] {
         self.locals
     }
 
     /// Whether [`exact`](Self::exact) was declared.
+    #[doc(hidden)]
     pub fn is_exact(&self) -> bool {
         self.exact
     }
 
     /// Whether [`late`](Self::late) was declared.
+    #[doc(hidden)]
     pub fn is_late(&self) -> bool {
         self.late
     }

@@ -62,12 +62,14 @@ impl Signature {
 
     /// Says that the operator changes the weights of the model in its first model key.
     #[must_use]
+    #[doc(hidden)]
     pub fn trains(self) -> Self {
         Self { trains: true, optimizes: true, ..self }
     }
 
     /// As [`trains`](Self::trains), for an operator that needs no gradients and no optimizer.
     #[must_use]
+    #[doc(hidden)]
     pub fn sets_weights(self) -> Self {
         Self { trains: true, optimizes: false, ..self }
     }
@@ -100,11 +102,13 @@ impl Signature {
     }
 
     /// What [`spread`](Self::spread) declared.
+    #[doc(hidden)]
     pub fn row_spread(&self) -> Spread {
         self.spread
     }
 
     /// Whether [`trains`](Self::trains) was declared.
+    #[doc(hidden)]
     pub fn is_training(&self) -> bool {
         self.trains
     }
@@ -113,6 +117,7 @@ impl Signature {
 /// How a node's rows are shared among its ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Spread {
     /// One rank sees every row.
     #[default]
@@ -228,6 +233,7 @@ impl Output {
     }
 
     /// Its type.
+    #[doc(hidden)]
     pub fn kind(&self) -> OutputKind {
         self.kind
     }

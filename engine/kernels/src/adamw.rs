@@ -22,6 +22,16 @@ pub struct AdamStep {
 }
 
 impl AdamStep {
+    /// A first update with the usual settings, for timing the kernel.
+    pub const USUAL: Self = Self {
+        lr: 1e-6,
+        betas: [0.9, 0.999],
+        epsilon: 1e-8,
+        weight_decay: 0.0,
+        count: 1,
+        gradient_scale: 1.0,
+    };
+
     /// What a kernel needs: the gain of each moment, the rate and the root's scale with their bias
     /// corrections, what decay keeps of a weight, the gradient's scale, and epsilon.
     pub fn factors(self) -> [f32; 7] {

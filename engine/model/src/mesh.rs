@@ -10,14 +10,19 @@ use rollgraph_shape::{Layout, Rank, Region};
 /// What one rank computes on and whom it talks to.
 pub struct Mesh<'a> {
     /// Its device.
+    #[doc(hidden)]
     pub device: &'a dyn Device,
     /// The layout of the whole group.
+    #[doc(hidden)]
     pub layout: Layout,
     /// Its place in that layout.
+    #[doc(hidden)]
     pub rank: Rank,
     /// Every rank of the layout.
+    #[doc(hidden)]
     pub all: Group,
     /// The same stage and slice in every replica.
+    #[doc(hidden)]
     pub dp: Group,
     pub(crate) tp: Group,
     pub(crate) pp: Group,
@@ -25,6 +30,7 @@ pub struct Mesh<'a> {
 
 impl<'a> Mesh<'a> {
     /// This rank's view of `all` under `layout`.
+    #[doc(hidden)]
     pub fn new(device: &'a dyn Device, layout: Layout, all: Group) -> Self {
         let rank = layout.rank(all.rank());
         Self {
@@ -39,6 +45,7 @@ impl<'a> Mesh<'a> {
     }
 
     /// One device that holds the whole model.
+    #[doc(hidden)]
     pub fn alone(device: &'a dyn Device) -> Self {
         Self::new(device, Layout::SINGLE, Group::alone())
     }
@@ -49,12 +56,14 @@ impl<'a> Mesh<'a> {
     }
 
     /// Whether this rank is the first of its replica, which every pass starts from.
+    #[doc(hidden)]
     pub fn is_first(&self) -> bool {
         self.rank.tp == 0 && self.rank.pp == 0
     }
 
     /// The `bytes` of the replica's first rank, on each of its ranks. They flow the way that a
     /// pass does, so they stall no pipeline.
+    #[doc(hidden)]
     pub fn tell_replica(&self, bytes: Vec<u8>) -> Result<Vec<u8>> {
         let Layout { tp: slices, pp: stages, .. } = self.layout;
         let index = |at| self.layout.index(Rank { tp: at % slices, pp: at / slices, ..self.rank });
@@ -67,6 +76,7 @@ impl<'a> Mesh<'a> {
 
     /// Whether `own` holds here, or in a replica that must make the same passes: under ZeRO 3, one
     /// that is done goes on lending its weights to the others.
+    #[doc(hidden)]
     pub fn any_in_lockstep(&self, own: bool) -> Result<bool> {
         Ok(if self.layout.zero == 3 { self.dp.max(f64::from(own))? > 0.0 } else { own })
     }

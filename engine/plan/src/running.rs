@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::Dfs;
 use rollgraph_graph::CheckedNode;
 
 use crate::{Plan, Task, Work};
@@ -15,8 +17,8 @@ impl Plan {
     /// The tasks, with no devices for those that one round of `node` can do without.
     pub fn tasks_for(&self, node: usize) -> Vec<Task> {
         let nodes: Vec<_> = self.nodes.iter().map(|node| &node.checked).collect();
-        let mut wanted: Vec<bool> = (0..nodes.len()).map(|index| index == node).collect();
-        spread_back(&needs(&nodes), &mut wanted);
+        let mut wanted = vec![false; nodes.len()];
+        Needs::of(&nodes).want(node, &mut wanted);
         self.tasks_of(&wanted)
     }
 
@@ -48,40 +50,50 @@ impl Plan {
 /// For each node, whether it runs: it and all that it needs are `allowed`, and it trains, logs or
 /// serves one that does. In a graph that trains nothing, every node counts as logging.
 pub(crate) fn running(nodes: &[&CheckedNode], allowed: impl Fn(&CheckedNode) -> bool) -> Vec<bool> {
-    let (needs, any_trains) = (needs(nodes), nodes.iter().any(|node| node.trains));
-    let mut able = Vec::new();
-    for (node, needs) in nodes.iter().zip(&needs) {
-        able.push(allowed(node) && needs.iter().all(|need| able[*need]));
+    let (needs, any_trains) = (Needs::of(nodes), nodes.iter().any(|node| node.trains));
+    let (mut able, mut wanted) = (Vec::new(), vec![false; nodes.len()]);
+    for (index, node) in nodes.iter().enumerate() {
+        able.push(allowed(node) && needs.direct(index).all(|need| able[need]));
+        if able[index] && (!any_trains || node.trains || node.args.bool("log") == Ok(true)) {
+            needs.want(index, &mut wanted);
+        }
     }
-    let matters =
-        |node: &CheckedNode| !any_trains || node.trains || node.args.bool("log") == Ok(true);
-    let mut wanted: Vec<bool> =
-        nodes.iter().zip(&able).map(|(node, able)| *able && matters(node)).collect();
     loop {
-        spread_back(&needs, &mut wanted);
         // What a first half gives in later steps or rounds depends on its late half.
-        let is_due = |late: &usize| {
-            let is_first = |need: &usize| nodes[*need].name == nodes[*late].written_name();
-            able[*late] && !wanted[*late] && needs[*late].iter().any(|n| is_first(n) && wanted[*n])
+        let is_due = |&late: &usize| {
+            let is_first = |need: usize| nodes[need].name == nodes[late].written_name();
+            able[late] && !wanted[late] && needs.direct(late).any(|n| is_first(n) && wanted[n])
         };
         match (0..nodes.len()).find(is_due) {
-            Some(late) => wanted[late] = true,
+            Some(late) => needs.want(late, &mut wanted),
             None => return wanted,
         }
     }
 }
 
-fn needs(nodes: &[&CheckedNode]) -> Vec<Vec<usize>> {
-    let indices: HashMap<&str, usize> = nodes.iter().map(|node| &node.name[..]).zip(0..).collect();
-    let of =
-        |node: &&CheckedNode| node.control.needs.iter().map(|name| indices[&name[..]]).collect();
-    nodes.iter().map(of).collect()
-}
+/// An edge from each node to those that must run before it.
+struct Needs(DiGraph<(), ()>);
 
-fn spread_back(needs: &[Vec<usize>], wanted: &mut [bool]) {
-    for (index, needs) in needs.iter().enumerate().rev() {
-        if wanted[index] {
-            needs.iter().for_each(|need| wanted[*need] = true);
+impl Needs {
+    fn of(nodes: &[&CheckedNode]) -> Self {
+        let (mut graph, mut indices) = (DiGraph::new(), HashMap::new());
+        for node in nodes {
+            let index = graph.add_node(());
+            indices.insert(&node.name, index);
+            graph.extend_with_edges(node.control.needs.iter().map(|need| (index, indices[need])));
+        }
+        Self(graph)
+    }
+
+    fn direct(&self, node: usize) -> impl Iterator<Item = usize> {
+        self.0.neighbors(NodeIndex::new(node)).map(NodeIndex::index)
+    }
+
+    /// Marks `node`, and all that it needs through any number of others.
+    fn want(&self, node: usize, wanted: &mut [bool]) {
+        let mut search = Dfs::new(&self.0, NodeIndex::new(node));
+        while let Some(need) = search.next(&self.0) {
+            wanted[need.index()] = true;
         }
     }
 }

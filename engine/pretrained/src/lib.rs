@@ -3,6 +3,7 @@
 //! Start from [`Pretrained::open`]. This crate knows file formats, and nothing of training, graphs
 //! or devices.
 
+mod checksum;
 mod encoder;
 mod hub;
 mod labels;

@@ -55,6 +55,7 @@ struct Trial {
 impl Job {
     /// Takes a warm-up step and `steps` timed ones under each of `placements`. Those that fit in
     /// memory together take turns step by step, so that noise hits them alike.
+    #[doc(hidden)]
     pub fn bench(
         &self,
         placements: &[String],

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::folder::{CHECKPOINTS, RunFolder, publish, write_atomically};
 use crate::messages::Command;
+use crate::sources::Sources;
 use crate::{Job, Session};
 
 const VERSION: u64 = 1;
@@ -28,8 +29,8 @@ struct Manifest {
     /// The lengths of the run's logs after that step.
     log_bytes: Vec<u64>,
     seconds: f64,
-    /// A checksum of each pretrained model that the run started from.
-    sources: BTreeMap<String, u32>,
+    #[serde(flatten)]
+    sources: Sources,
     /// The step with the best evaluation so far, and its score.
     #[serde(default)]
     best: Option<(u64, f64)>,
@@ -101,16 +102,7 @@ impl Checkpoint {
         for (_, folder) in folders.iter().rev() {
             match read_manifest(folder)? {
                 Ok(manifest) => {
-                    let sources = source_checksums(job)?;
-                    if let Some(model) =
-                        sources.keys().find(|m| manifest.sources.get(*m) != sources.get(*m))
-                    {
-                        let name = job.files[model].name();
-                        return Err(Error::input(format!(
-                            "the files of {name} have changed since the run began"
-                        ))
-                        .hint("put them back to resume it, or choose another `--out`"));
-                    }
+                    manifest.sources.check(job)?;
                     return Ok(Some(Self { folder: folder.clone(), manifest }));
                 }
                 Err(damage) => {
@@ -225,7 +217,7 @@ impl Saver {
                 written.updates.extend(part.updates);
                 written.files.extend(part.files);
             }
-            let sources = source_checksums(&job)?;
+            let sources = Sources::of(&job)?;
             let mut checkpoint =
                 json!(Manifest { step, log_bytes, seconds, sources, best, written });
             checkpoint["version"] = VERSION.into();
@@ -285,37 +277,4 @@ pub(crate) fn checksum(path: &Path) -> io::Result<u32> {
             len => hasher.update(&block[..len]),
         }
     }
-}
-
-/// Covers each model's config and every value of its weights, so it is worked out only once.
-pub(crate) fn source_checksums(job: &Job) -> Result<BTreeMap<String, u32>> {
-    job.source_checksums.get_or_init(|| read_source_checksums(job)).clone()
-}
-
-fn read_source_checksums(job: &Job) -> Result<BTreeMap<String, u32>> {
-    const BLOCK_FLOATS: usize = 1 << 20;
-    let mut checksums = BTreeMap::new();
-    for (model, files) in &job.files {
-        let (weights, mut hasher) = (files.weights()?, crc32fast::Hasher::new());
-        hasher.update(files.config().to_string().as_bytes());
-        let is_parameter = |name: &&str| name.ends_with(".weight") || name.ends_with(".bias");
-        let mut names: Vec<&str> = weights.names().filter(is_parameter).collect();
-        names.sort_unstable();
-        for name in names {
-            let (rows, cols) = match weights.shape(name) {
-                Some(&[cols]) => (1, cols),
-                Some(&[rows, cols]) => (rows, cols),
-                _ => continue,
-            };
-            let block_rows = (BLOCK_FLOATS / cols.max(1)).max(1);
-            for first in (0..rows).step_by(block_rows) {
-                let block = first..rows.min(first + block_rows);
-                let mut values = vec![0.0; block.len() * cols];
-                weights.read(name, block, 0..cols, &mut values)?;
-                hasher.update(bytemuck::cast_slice(&values));
-            }
-        }
-        checksums.insert(model.clone(), hasher.finalize());
-    }
-    Ok(checksums)
 }

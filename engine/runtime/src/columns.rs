@@ -57,8 +57,10 @@ pub struct Sequence {
     pub temperature: f32,
     pub(crate) origins: Vec<Origin>,
     /// How it was drawn, unless it came from the data.
+    #[doc(hidden)]
     pub sampled: Option<Sampled>,
     /// Who wrote which tokens, if it is an episode.
+    #[doc(hidden)]
     pub turns: Vec<Turn>,
 }
 

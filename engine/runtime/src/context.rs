@@ -86,12 +86,14 @@ impl<'a> Context<'a> {
 
     /// The indices of this rank's prompts among the node's, and how many the node has. Those are the
     /// step's, less the ones that a repeat is done with and, for a trainer, those with no samples.
+    #[doc(hidden)]
     pub fn share(&self) -> (&[usize], usize) {
         (&self.hand.places, self.hand.of)
     }
 
     /// At the end of a repeat's round: asks for another, on these of its prompts. A repeat that draws
     /// new prompts ignores them.
+    #[doc(hidden)]
     pub fn go_again(&mut self, prompts: Vec<usize>) {
         self.again = Some(prompts).filter(|_| self.node().checked.control.closes().is_some());
     }
@@ -103,6 +105,7 @@ impl<'a> Context<'a> {
 
     /// For a source: the table that it would have if it read one prompt for each of `keys`, which
     /// are values of the data's column `by`, or else indices of rows.
+    #[doc(hidden)]
     pub fn table_by(&self, by: Option<&str>, keys: &[String]) -> Result<Table> {
         let mut table = self.table.clone();
         table.rows.samples = vec![0; keys.len()];
@@ -263,27 +266,32 @@ impl<'a> Context<'a> {
     }
 
     /// This rank's device and neighbours.
+    #[doc(hidden)]
     pub fn mesh(&self) -> &'a Mesh<'a> {
         self.mesh
     }
 
     /// Whether the placement asks this node to recompute activations.
+    #[doc(hidden)]
     pub fn recomputes(&self) -> bool {
         self.node().recompute
     }
 
     /// The steps that have trained the node's model.
+    #[doc(hidden)]
     pub fn version(&self) -> u64 {
         self.node().copy.map_or(0, |copy| self.pass.version(&self.job.plan, (self.node, copy)))
     }
 
     /// This rank's part of the node's model.
+    #[doc(hidden)]
     pub fn weights(&self) -> Result<&Weights> {
         let weights = self.held.first().and_then(|held| held.weights.as_ref());
         weights.ok_or_else(|| Error::run("the operator's signature has no model key"))
     }
 
     /// The node's model, to be changed, with its optimizer.
+    #[doc(hidden)]
     pub fn trainer(&mut self) -> Result<(&mut Weights, &mut Optimizer)> {
         if self.pass.held_out.is_some() {
             return Err(Error::run("the operator tried to train on held-out data"));
@@ -296,6 +304,7 @@ impl<'a> Context<'a> {
     }
 
     /// This rank's parts of the node's two models, the first to be changed.
+    #[doc(hidden)]
     pub fn both_weights(&mut self) -> Result<(&mut Weights, &Weights)> {
         let [first, second] = self.both(false)?;
         let both = first.weights.as_mut().zip(second.weights.as_ref());
@@ -303,6 +312,7 @@ impl<'a> Context<'a> {
     }
 
     /// Exchanges the weights of the node's two models, and their optimizers if both have one.
+    #[doc(hidden)]
     pub fn swap_models(&mut self) -> Result<()> {
         let [first, second] = self.both(true)?;
         std::mem::swap(&mut first.weights, &mut second.weights);

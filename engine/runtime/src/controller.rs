@@ -205,7 +205,7 @@ impl Controller {
         let commands = match plan.tasks[order.task].work {
             Work::Reshard(copy) => {
                 let version = flight.pass.version(plan, (plan.copies[copy].users[0], copy));
-                flight.fill(copy);
+                flight.fill(plan, copy);
                 vec![Command::Reshard { copy, version }; order.devices.len()]
             }
             Work::Node(node) => commands(&self.job, &self.crew, flight, (node, order))?,

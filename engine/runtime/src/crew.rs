@@ -13,10 +13,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::Job;
-use crate::checkpoint::{Written, source_checksums};
+use crate::checkpoint::Written;
 use crate::columns::{Stores, as_json};
 use crate::messages::{Command, Event, Order, Outcome, Parcel};
 use crate::settings::RunFile;
+use crate::sources::Sources;
 use crate::worker::{Device, Worker};
 
 /// Passes each device's transport through itself.
@@ -218,7 +219,7 @@ fn fingerprint(job: &Job) -> Result<Fingerprint> {
         ("kind of device", job.settings.gpus.is_some().to_string()),
         ("seed or precision", format!("{} {:?}", job.settings.seed, job.settings.precision)),
         ("held-out data", format!("{:?}", job.settings.evaluation)),
-        ("model files", format!("{:?}", source_checksums(job)?)),
+        ("model files", format!("{:?}", Sources::of(job)?)),
     ];
     Ok(parts.map(|(what, text)| (what.to_owned(), text)).into())
 }

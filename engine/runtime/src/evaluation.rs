@@ -14,11 +14,19 @@ const PASS_MARK: f64 = 0.5;
 
 /// Held-out data, and how often to evaluate on it.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Evaluation {
     /// As for the task's data.
     pub data: String,
     /// Steps between evaluations.
     pub every: u64,
+}
+
+impl Evaluation {
+    /// On `data`, after each `every` steps.
+    pub fn new(data: impl Into<String>, every: u64) -> Self {
+        Self { data: data.into(), every }
+    }
 }
 
 /// What an evaluation runs.

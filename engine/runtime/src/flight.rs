@@ -140,10 +140,8 @@ impl Flight {
     }
 
     /// Notes that `copy` is being filled. One that a sampler runs ahead on stays.
-    pub(crate) fn fill(&mut self, copy: usize) {
-        let mut refreshers = self.tasks.iter().filter_map(|task| task.pace.refresher);
-        let lasts = refreshers.any(|task| self.tasks[task].work == Work::Reshard(copy));
-        self.filled.extend((!lasts).then_some(copy));
+    pub(crate) fn fill(&mut self, plan: &Plan, copy: usize) {
+        self.filled.extend((!plan.lasts(copy)).then_some(copy));
     }
 
     /// Takes the copies that nothing in this pass, the scheduler's oldest, will read again.

@@ -9,6 +9,7 @@ use rollgraph_plan::{Pacing, Placement, Plan};
 use rollgraph_pretrained::{Pretrained, Tokenizer};
 use rollgraph_shape::{Architecture, Purpose};
 
+use crate::sources::Sources;
 use crate::{Registry, Settings};
 
 /// All that a run needs, with no weights loaded yet.
@@ -22,8 +23,7 @@ pub struct Job {
     pub(crate) plan: Plan,
     /// The files of each model that the plan uses.
     pub(crate) files: BTreeMap<String, Pretrained>,
-    /// A checksum of each of them, for checkpoints.
-    pub(crate) source_checksums: OnceLock<Result<BTreeMap<String, u32>>>,
+    pub(crate) sources: OnceLock<Result<Sources>>,
     tokenizer: OnceLock<Result<Arc<Tokenizer>>>,
 }
 
@@ -47,13 +47,14 @@ impl Job {
             let purpose = match model.role {
                 Role::Critic => Purpose::Value,
                 Role::Reward => Purpose::Reward(model.outputs),
-                Role::Actor | Role::Reference => Purpose::Language,
+                _ => Purpose::Language,
             };
             let architecture = Architecture::from_config(found.config(), purpose)
                 .map_err(|error| error.context(format!("model {source}")))?;
             files.insert(name.to_owned(), found);
             Ok(Arc::new(architecture))
         })?;
+        ["steps", "save_every"].iter().try_for_each(|param| count(&graph, param).map(drop))?;
         plan.set_pacing(pacing(&graph)?)?;
         let registry = registry.clone();
         Self {
@@ -64,7 +65,7 @@ impl Job {
             placement,
             plan,
             files,
-            source_checksums: OnceLock::new(),
+            sources: OnceLock::new(),
             tokenizer: OnceLock::new(),
         }
         .placed(&wanted)
@@ -82,6 +83,7 @@ impl Job {
     }
 
     /// What will run where.
+    #[doc(hidden)]
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
@@ -92,10 +94,7 @@ impl Job {
     }
 
     pub(crate) fn count(&self, param: &str) -> Option<u64> {
-        match self.graph.params().iter().find(|known| known.name == param)?.value {
-            Value::Integer(count) => Some(count.max(0).cast_unsigned()),
-            _ => None,
-        }
+        count(&self.graph, param).ok().flatten()
     }
 
     /// The copy that a run is for: the trained actor, or else any trained model, or else any.
@@ -124,16 +123,21 @@ impl Job {
 
 /// What the params `max_staleness` and `stream` ask for. A run that samples ahead always streams.
 fn pacing(graph: &Graph) -> Result<Pacing> {
-    let param =
-        |name: &str| graph.params().iter().find(|own| own.name == name).map(|own| &own.value);
-    let max_staleness = match param("max_staleness") {
-        None => 0,
-        Some(Value::Integer(steps @ 0..)) => steps.cast_unsigned(),
-        Some(_) => {
-            return Err(Error::input("`max_staleness` must be a whole number, 0 or more")
-                .hint("it counts updates; 0 is synchronous training"));
-        }
-    };
-    let stream = matches!(param("stream"), Some(Value::Bool(true)));
+    let max_staleness = count(graph, "max_staleness")?.unwrap_or(0);
+    let stream = matches!(param(graph, "stream"), Some(Value::Bool(true)));
     Ok(Pacing { max_staleness, stream: stream || max_staleness > 0 })
+}
+
+fn param<'a>(graph: &'a Graph, name: &str) -> Option<&'a Value> {
+    graph.params().iter().find(|own| own.name == name).map(|own| &own.value)
+}
+
+/// A param that counts steps, if the graph has it.
+fn count(graph: &Graph, name: &str) -> Result<Option<u64>> {
+    match param(graph, name) {
+        None => Ok(None),
+        Some(Value::Integer(steps @ 0..)) => Ok(Some(steps.cast_unsigned())),
+        Some(other) => Err(Error::input(format!("`{name}` is {other}"))
+            .hint("it counts steps, so make it a whole number, 0 or more")),
+    }
 }

@@ -4,6 +4,7 @@
 //! controller starts tasks as the scheduler allows and sees only handles, while one worker on each
 //! device owns the models and the columns. [`Job::run`] adds the run folder and checkpoints.
 
+mod aside;
 mod bench;
 mod checkpoint;
 mod columns;
@@ -30,6 +31,7 @@ mod run;
 mod sampler;
 mod session;
 mod settings;
+mod sources;
 mod table;
 mod worker;
 

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use rollgraph_error::{Error, Result};
-use rollgraph_graph::{Args, Role, Signature, Task};
+use rollgraph_graph::{Args, CheckedNode, KeyKind, Role, Signature, Task};
 use rollgraph_model::Mesh;
 use rollgraph_plan::Forecast;
 use rollgraph_pretrained::Tokenizer;
@@ -35,11 +35,13 @@ pub trait Operator: Send {
     }
 
     /// The same work in slices, if the operator can give it so.
+    #[doc(hidden)]
     fn sampler(&mut self) -> Option<&mut dyn Sampler> {
         None
     }
 
     /// What the planner should know of `steps`, beyond what the operator's signature tells it.
+    #[doc(hidden)]
     fn forecast(&mut self, _steps: RangeInclusive<u64>) -> Result<Forecast> {
         Ok(Forecast::Nothing)
     }
@@ -58,6 +60,12 @@ pub trait Operator: Send {
     /// Takes back what [`save`](Self::save) gave, on every rank.
     fn restore(&mut self, _state: &Value) -> Result<()> {
         Ok(())
+    }
+
+    /// A copy of the operator, if that costs much less than [`save`](Self::save). A node that runs
+    /// ahead or is evaluated has its state set aside each time, and seldom needs it saved.
+    fn copy(&self) -> Option<Box<dyn Operator>> {
+        None
     }
 }
 
@@ -100,6 +108,7 @@ impl Registry {
     }
 
     /// The JSONL that was added as `name`.
+    #[doc(hidden)]
     pub fn data(&self, name: &str) -> Result<&'static str> {
         let found = self.data.iter().find(|(known, _)| *known == name).map(|(_, jsonl)| *jsonl);
         found.ok_or_else(|| {
@@ -127,6 +136,21 @@ impl Registry {
     }
 }
 
+impl Job {
+    /// The rewards in use. A node whose operator has a text key `reward` uses that, or the task's.
+    #[doc(hidden)]
+    pub fn rewards(&self) -> Vec<&str> {
+        let scores = |node: &&CheckedNode| {
+            let operator = self.registry.index(&node.op).map(|at| &self.registry.signatures[at]);
+            let mut keys = operator.into_iter().flat_map(Signature::keys);
+            keys.any(|key| key.name() == "reward" && matches!(key.kind(), KeyKind::Text))
+        };
+        let nodes = self.plan.nodes.iter().map(|node| &node.checked).filter(scores);
+        let task = self.graph.task().reward.as_deref();
+        nodes.filter_map(|node| node.args.text("reward").ok().or(task)).collect()
+    }
+}
+
 /// What an operator is made from.
 pub struct Setup<'a> {
     job: &'a Job,
@@ -144,7 +168,14 @@ impl Setup<'_> {
         self.job.graph.task()
     }
 
+    /// The rewards that the graph's nodes use.
+    #[doc(hidden)]
+    pub fn rewards(&self) -> Vec<&str> {
+        self.job.rewards()
+    }
+
     /// Whether models are made up from their configs, as for a benchmark with no download.
+    #[doc(hidden)]
     pub fn random_weights(&self) -> bool {
         self.job.settings.random_weights
     }
@@ -160,16 +191,19 @@ impl Setup<'_> {
     }
 
     /// The layout of the node's ranks.
+    #[doc(hidden)]
     pub fn layout(&self) -> Layout {
         self.job.plan.nodes[self.node].site.layout
     }
 
     /// Where the placement gives the node that layout, for an error about it.
+    #[doc(hidden)]
     pub fn layout_place(&self) -> &str {
         self.job.placement.place(&self.job.plan.nodes[self.node].checked.name)
     }
 
     /// Whether the node runs exactly once in every step, as it does with no repeat and no phase.
+    #[doc(hidden)]
     pub fn runs_once_a_step(&self) -> bool {
         let nodes = &self.job.plan.nodes;
         nodes[self.node].checked.control.repeat.is_none()
@@ -177,16 +211,19 @@ impl Setup<'_> {
     }
 
     /// Whether the sequences column `set` derives from `ancestor`.
+    #[doc(hidden)]
     pub fn derives(&self, set: &str, ancestor: &str) -> bool {
         self.job.checked.column(set).is_some_and(|set| set.ancestors.iter().any(|a| a == ancestor))
     }
 
     /// The registry that the operator is in.
+    #[doc(hidden)]
     pub fn registry(&self) -> &Registry {
         &self.job.registry
     }
 
     /// The tokenizer of the graph's main model, which all its models share.
+    #[doc(hidden)]
     pub fn tokenizer(&self) -> Result<Arc<Tokenizer>> {
         self.job.tokenizer()
     }
@@ -199,6 +236,7 @@ impl Setup<'_> {
     }
 
     /// The architecture of the node's model.
+    #[doc(hidden)]
     pub fn architecture(&self) -> Result<&Architecture> {
         let copy =
             self.job.plan.nodes[self.node].copy.ok_or_else(|| Error::input("it names no model"))?;

@@ -12,6 +12,7 @@ pub(crate) const TYPICAL_STEPS: RangeInclusive<u64> = 1..=3;
 
 impl Job {
     /// A planner for this job on `cluster`, or else on this machine, which is profiled if need be.
+    #[doc(hidden)]
     pub fn planner(&self, cluster: Option<Hardware>, assumed: Assumptions) -> Result<Planner> {
         assumed.check(&self.plan)?;
         // A cluster's steps have so many rows that one is like another.
@@ -21,6 +22,7 @@ impl Job {
     }
 
     /// The placement that `name` gives this job's graph on `devices` devices: a preset or a file.
+    #[doc(hidden)]
     pub fn placement_named(&self, name: &str, devices: usize) -> Result<Placement> {
         crate::settings::placement(
             name,

@@ -356,14 +356,7 @@ fn activations(cpu: &Cpu, cold: &mut [f32]) -> [f64; 2] {
 }
 
 fn adamw(cpu: &Cpu, cold: &mut [f32]) -> f64 {
-    let step = AdamStep {
-        lr: 1e-6,
-        betas: [0.9, 0.999],
-        epsilon: 1e-8,
-        weight_decay: 0.0,
-        count: 1,
-        gradient_scale: 1.0,
-    };
+    let step = AdamStep::USUAL;
     cold.fill(0.01);
     let (tensors, moments) = cold.split_at_mut(COLD_FLOATS / 2);
     let (weights, gradient) = tensors.split_at_mut(COLD_FLOATS / 4);

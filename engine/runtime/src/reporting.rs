@@ -28,7 +28,7 @@ impl Reporting {
     /// Follows a step that has been logged with these `metrics`.
     pub(crate) fn step(
         &mut self,
-        session: &mut Session,
+        session: &Session,
         metrics: &Metrics,
         progress: &mut impl FnMut(Progress),
     ) {
@@ -59,13 +59,12 @@ fn or_warn<T>(result: Result<T>) -> Option<T> {
 }
 
 /// What the planner expects of steps like this one. A run does not stop to profile the machine.
-fn predict(session: &mut Session, metrics: &Metrics) -> Option<Prediction> {
-    let job = std::sync::Arc::clone(&session.job);
-    let hardware = profile::cached(&job.settings).filter(|_| job.settings.launch.is_none())?;
-    let forecasts = session.forecasts().ok()?;
+fn predict(session: &Session, metrics: &Metrics) -> Option<Prediction> {
+    let (job, forecasts) = (&session.job, session.forecasts.as_ref()?);
+    let hardware = profile::cached(&job.settings)?;
     let reply_tokens = metrics.get("response_tokens").and_then(Value::as_f64);
     let assumed = Assumptions { reply_tokens, ..Assumptions::default() };
-    job.planner_of(hardware, &forecasts, assumed).predict(&job.placement).ok()
+    job.planner_of(hardware, forecasts, assumed).predict(&job.placement).ok()
 }
 
 fn write_plan(folder: &Path, plan: &Plan, prediction: Option<&Prediction>) -> Result<()> {

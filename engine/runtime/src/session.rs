@@ -30,6 +30,8 @@ pub struct Session {
     pub(crate) steps_done: u64,
     /// No step after this one runs ahead.
     pub(crate) horizon: u64,
+    /// What each node's operator expects of its work. Only a job of one process asks.
+    pub(crate) forecasts: Option<Vec<Forecast>>,
 }
 
 /// One prompt's samples, each with a number.
@@ -79,6 +81,7 @@ impl Session {
             failure: None,
             steps_done: 0,
             horizon: u64::MAX,
+            forecasts: None,
         };
         session.all(&Command::Prepare { scratch: scratch.to_owned() })?;
         Ok(session)
@@ -88,19 +91,16 @@ impl Session {
         &self.controller.crew
     }
 
-    /// What each node's operator expects of its work. Only a job of one process can ask.
-    pub(crate) fn forecasts(&mut self) -> Result<Vec<Forecast>> {
-        let mut forecasts = vec![Forecast::Nothing; self.job.plan.nodes.len()];
-        for outcome in self.all(&Command::Forecast)? {
-            outcome.forecasts.into_iter().for_each(|(node, forecast)| forecasts[node] = forecast);
-        }
-        Ok(forecasts)
-    }
-
     pub(crate) fn load(&mut self, checkpoint: Option<Arc<Checkpoint>>) -> Result<()> {
         if self.job.settings.launch.is_none() {
-            let forecasts = self.forecasts()?;
+            let mut forecasts = vec![Forecast::Nothing; self.job.plan.nodes.len()];
+            for (node, forecast) in
+                self.all(&Command::Forecast)?.into_iter().flat_map(|o| o.forecasts)
+            {
+                forecasts[node] = forecast;
+            }
             self.job.warn_of_memory(&forecasts)?;
+            self.forecasts = Some(forecasts);
         }
         // Download once, here, rather than on every rank at the same time.
         self.job

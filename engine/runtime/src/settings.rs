@@ -26,6 +26,7 @@ pub struct Settings {
     /// This process's devices: its `gpus`, or else slices that share the cores evenly.
     pub devices: usize,
     /// Which GPUs they are, if any. [`set_devices`](Self::set_devices) sets both.
+    #[doc(hidden)]
     pub gpus: Option<Gpus>,
     /// `colocated`, `split`, `auto`, or the path of a placement file or of a `run.toml`.
     pub placement: String,
@@ -36,6 +37,7 @@ pub struct Settings {
     /// How long a step may go with no device finishing anything.
     pub deadline: Duration,
     /// Use only the models' configs, with random weights: for planning and benchmarks.
+    #[doc(hidden)]
     pub random_weights: bool,
     /// This process's place in a job of several, each of which brings `devices` devices.
     pub launch: Option<Launch>,
@@ -77,6 +79,7 @@ impl Settings {
     }
 
     /// Opens one of this process's devices.
+    #[doc(hidden)]
     pub fn open_device(&self, index: usize) -> Result<Box<dyn Device>> {
         let launch = self.launch.as_ref();
         let Some(gpus) = &self.gpus else {
@@ -91,12 +94,9 @@ impl Settings {
     }
 
     /// Reads a graph file, with default settings, or a `run.toml`, with those of its run.
-    pub fn with_graph(path: &Path) -> Result<(Graph, Self)> {
-        Self::with_graph_among(path, &[])
-    }
-
-    /// As [`with_graph`](Self::with_graph), where the graph may extend those that are `built_in`.
-    pub fn with_graph_among(path: &Path, built_in: &[(&str, &str)]) -> Result<(Graph, Self)> {
+    /// The graph may extend those that are `built_in`.
+    #[doc(hidden)]
+    pub fn with_graph(path: &Path, built_in: &[(&str, &str)]) -> Result<(Graph, Self)> {
         let contents = read_text(path)?;
         let Some(run) = RunFile::parse(&contents, path)? else {
             return Ok((
@@ -159,7 +159,7 @@ impl RunFile {
         let entries = [
             ("version", RUN_VERSION.into()),
             ("seed", seed.cast_signed().into()),
-            ("precision", format!("{precision:?}").to_lowercase().into()),
+            ("precision", precision.to_string().into()),
             ("devices", gpus.as_ref().map_or(format!("cpu:{devices}"), Gpus::to_string).into()),
             ("graph", table(job.graph.to_toml())?),
             ("placement", table(job.placement.to_toml())?),

@@ -102,12 +102,14 @@ impl Table {
     }
 
     /// The gradient of `Σ seed · expr` by each of the columns `by`.
+    #[doc(hidden)]
     pub fn gradient(&self, expr: &Expr, by: &[&str], seed: &[f64]) -> Result<Vec<Vec<f64>>> {
         expr.gradient(&self.rows, &|name| self.numbers.get(name), by, seed)
     }
 
     /// The table of some samples. Each pick is a prompt's index and a range of its own samples.
     #[must_use]
+    #[doc(hidden)]
     pub fn select(&self, picks: &[(usize, Range<usize>)]) -> Self {
         let (first_sample, first_token) = (starts(&self.rows.samples), starts(&self.rows.tokens));
         let range = |level, (prompt, own): &(usize, Range<usize>)| {

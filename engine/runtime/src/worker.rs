@@ -11,8 +11,8 @@ use rollgraph_comm::{Group, Transport};
 use rollgraph_error::{Error, Result};
 use rollgraph_model::{Mesh, Optimizer, Request, Sampling, Weights, export, generate};
 use rollgraph_plan::{Action, Site, Work};
-use serde_json::Value;
 
+use crate::aside::Aside;
 use crate::checkpoint::{Checkpoint, Snapshot};
 use crate::columns::Stores;
 use crate::crew::Reporter;
@@ -30,7 +30,7 @@ pub(crate) struct Worker {
     operators: BTreeMap<usize, Box<dyn Operator>>,
     /// For a node that has run ahead: its state before each such step, which is what a checkpoint
     /// of the step before that must hold.
-    states: BTreeMap<(usize, u64), Value>,
+    states: BTreeMap<(usize, u64), Aside>,
     /// By copy.
     held: Vec<Held>,
     /// Where offloaded tensors go.
@@ -226,10 +226,10 @@ impl Worker {
         let first = job.plan.node_named(node.checked.written_name()).unwrap_or(index);
         let operator = operators.get_mut(&first).expect("the operator was prepared");
         if job.plan.tasks.iter().any(|task| task.pace.ahead && task.work == Work::Node(index)) {
-            states.entry((first, pass.step)).or_insert_with(|| operator.save());
+            states.entry((first, pass.step)).or_insert_with(|| Aside::of(&**operator));
         }
         // An evaluation must leave no trace on training.
-        let state = pass.held_out.map(|_| operator.save()).filter(|state| !state.is_null());
+        let state = pass.held_out.map(|_| Aside::of(&**operator));
         let mut advanced = None;
         match (action, operator.sampler()) {
             (Action::Whole, _) if first == index => operator.run(&mut context)?,
@@ -246,7 +246,7 @@ impl Worker {
                 return Err(Error::run("an operator that draws and streams needs a sampler"));
             }
         }
-        state.iter().try_for_each(|state| operator.restore(state))?;
+        state.into_iter().try_for_each(|state| state.put_back(operator))?;
 
         let Context { made, ports_made, stats, again, .. } = context;
         for (copy, held) in
@@ -295,7 +295,7 @@ impl Worker {
             operators.iter().filter(|(node, _)| plan.nodes[**node].site.devices[0] == number)
         {
             let earlier = states.range((*node, 0)..=(*node, u64::MAX)).next();
-            let state = earlier.map_or_else(|| operator.save(), |(_, state)| state.clone());
+            let state = earlier.map_or_else(|| operator.save(), |(_, state)| state.save());
             snapshot.add_state(&plan.nodes[*node].checked.name, state);
         }
         for ((index, copy), held) in plan.copies.iter().enumerate().zip(held) {

@@ -26,7 +26,7 @@ fn labels_spans_and_heads_chain() {
     let graph = Builder::new("");
     let (actor, rater) =
         (graph.model("actor", Role::Actor), graph.model("rater", Role::Reward).outputs(2));
-    let (replies, label) = labelled(&graph, 2);
+    let (replies, label) = graph.labelled(2);
     let to_go = label.reduce("step_label", "last", replies.segment("\n").0).scan("to_go", 0.9);
     let loss = [pg(to_go + replies.head("rating", &rater)), metric("mean_logprob", logprob())];
     actor.update(&replies, loss).set("lr", 1e-6);

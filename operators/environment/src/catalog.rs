@@ -77,6 +77,8 @@ impl Catalog {
 
     fn part(&self, spec: &str, options: &Options) -> Result<Start> {
         let (kind, argument) = spec.split_once(':').unwrap_or((spec, ""));
+        let kind =
+            if kind.starts_with("http(") || kind.starts_with("https(") { "http" } else { kind };
         if let Some((_, new)) = self.added.iter().rfind(|(name, _)| *name == kind) {
             let (new, argument) = (Arc::clone(new), argument.to_owned());
             return Ok(Box::new(move || new(&argument)));
@@ -123,7 +125,7 @@ impl Catalog {
                 // An action may have been carried out though its answer was lost.
                 let (retries, concurrency) = (0, options.episodes);
                 let settings = HttpOptions { timeout, retries, concurrency, ..Default::default() };
-                let endpoint = Endpoint::new(spec, settings)?;
+                let endpoint = Endpoint::parse(spec, settings)?;
                 boxed(move || Ok(Http(Arc::new(endpoint.connect()?))))
             }
             _ => {

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 
-use crate::spec::Options;
+use crate::spec::{self, Options};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_MAX: Duration = Duration::from_secs(60);
@@ -105,6 +105,18 @@ impl Endpoint {
                 .hint("write `key_env=MY_KEY`, without `$`"));
         }
         Ok(Self { url, options })
+    }
+
+    /// As [`new`](Self::new), from an address or from `http(ADDRESS, key_env=NAME)`.
+    pub fn parse(text: &str, options: HttpOptions) -> Result<Self> {
+        if !regex!(r"^https?\(").is_match(text) {
+            return Self::new(text, options);
+        }
+        let call = spec::call(text)?;
+        let mut given = Options::new(&call.options);
+        let key_env = given.text("key_env").map(str::to_owned);
+        given.finish()?;
+        Self::new(&call.argument, HttpOptions { key_env, ..options })
     }
 
     /// Reads the key and makes a client. The first request opens the first connection.

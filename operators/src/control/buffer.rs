@@ -64,12 +64,15 @@ pub(super) fn register(registry: &mut Registry) {
     });
 }
 
+#[derive(Clone)]
 struct Buffer {
-    /// By the row's index in the data, the oldest first, and never none.
-    rows: BTreeMap<usize, Vec<Stored>>,
+    /// By the row's index in the data, the oldest first, and never none. Copies of the buffer share
+    /// the rows that have not changed since.
+    rows: BTreeMap<usize, Arc<Vec<Stored>>>,
     samples: usize,
 }
 
+#[derive(Clone)]
 struct Stored {
     sequence: Sequence,
     value: f64,
@@ -94,14 +97,17 @@ impl Operator for Buffer {
         let (args, step, key) = (context.args(), context.step(), context.random_key());
         if let Ok(age) = args.integer("max_age") {
             self.rows.retain(|_, all| {
-                all.retain(|stored| step - stored.step <= age as u64);
+                let expired = all.partition_point(|stored| step - stored.step > age as u64);
+                if expired > 0 {
+                    Arc::make_mut(all).drain(..expired);
+                }
                 !all.is_empty()
             });
         }
         // The indices of held-out rows are not those of the training data.
         let (prefer, is_training) = (args.text("prefer")?, context.held_out().is_none());
         let replay = |row: usize| {
-            let all = self.rows.get(&row).filter(|_| is_training).map_or(&[][..], Vec::as_slice);
+            let all = self.rows.get(&row).filter(|_| is_training).map_or(&[][..], |all| all);
             let rank = |(place, stored): (usize, &Stored)| match prefer {
                 "recent" => place as f64,
                 "best" => stored.value,
@@ -127,13 +133,13 @@ impl Operator for Buffer {
         let (groups, values) =
             (context.sequences("sequences")?, context.eval("value", Level::Sample)?);
         for (sequence, value) in groups.into_iter().flatten().zip(values) {
-            let all = self.rows.entry(sequence.prompt.row).or_default();
+            let all = Arc::make_mut(self.rows.entry(sequence.prompt.row).or_default());
             all.push(Stored { sequence, value, step });
             all.drain(..all.len().saturating_sub(args.integer("max_samples")?));
         }
         let surplus = self.rows.len().saturating_sub(args.integer("max_rows")?);
         if surplus > 0 {
-            let news = |(row, all): (&usize, &Vec<Stored>)| (all.last().map(|s| s.step), *row);
+            let news = |(row, all): (&usize, &Arc<Vec<Stored>>)| (all.last().map(|s| s.step), *row);
             let mut rows: Vec<_> = self.rows.iter().map(news).collect();
             rows.sort_unstable();
             rows[..surplus].iter().for_each(|(_, row)| drop(self.rows.remove(row)));
@@ -155,7 +161,7 @@ impl Operator for Buffer {
     fn restore(&mut self, state: &Value) -> Result<()> {
         let row = |text: &Value| {
             let all = serde_json::from_str::<Row>(text.as_str()?).ok()?.stored()?;
-            Some((all.first()?.sequence.prompt.row, all))
+            Some((all.first()?.sequence.prompt.row, Arc::new(all)))
         };
         let rows = state["rows"].as_array().filter(|_| state["version"] == VERSION);
         self.rows = rows.and_then(|rows| rows.iter().map(row).collect()).ok_or_else(|| {
@@ -163,6 +169,10 @@ impl Operator for Buffer {
                 .hint("upgrade Rollgraph")
         })?;
         Ok(())
+    }
+
+    fn copy(&self) -> Option<Box<dyn Operator>> {
+        Some(Box::new(self.clone()))
     }
 }
 

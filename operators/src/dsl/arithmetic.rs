@@ -1,62 +1,57 @@
-//! Handles for `labelled`, `reduce`, `scan`, `segment`, `head`, `mismatch` and `unfold`, and the term `metric`.
+//! Expressions from handles: the operators of Rust, and the commonest functions.
 
-use rollgraph_graph::{Builder, Expr, ModelRef, TermSpec, Value};
+use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use super::{Node, Numbers, Sequences};
+use rollgraph_graph::Expr;
 
-/// Reads `count` rows a step whose replies, or their steps, are marked; and those labels.
-#[track_caller]
-pub fn labelled(graph: &Builder, count: impl Into<Value>) -> (Sequences, Numbers) {
-    let node = Node::new(graph, "data", "labelled").set("count", count);
-    (node.sequences("response"), node.numbers("label"))
+use super::Numbers;
+
+macro_rules! functions {
+    ($($function:ident($($arg:ident),*))*) => {$(
+        #[doc = concat!("The function `", stringify!($function), "` of [`Expr`].")]
+        pub fn $function($($arg: impl Into<Expr>),*) -> Expr {
+            Expr::call(stringify!($function), [$($arg.into()),*])
+        }
+    )*};
 }
 
-impl Numbers {
-    /// The statistic `with` of these values over the rows with the same key `by`, as `name`.
-    #[track_caller]
-    pub fn reduce(&self, name: &str, with: &str, by: impl Into<Expr>) -> Numbers {
-        let node = Node::new(self.builder(), name, "reduce").set("value", self);
-        node.set("with", with).set("by", by.into()).named(name)
-    }
-
-    /// The sum of these values from each row to the last, each later one discounted, as `name`.
-    #[track_caller]
-    pub fn scan(&self, name: &str, discount: impl Into<Expr>) -> Numbers {
-        let node = Node::new(self.builder(), name, "scan").set("value", self);
-        node.set("discount", discount.into()).named(name)
-    }
+functions! {
+    clip(x, low, high) known(x) fill(x, value) whiten(x) sum(x) mean(x) at_end(x)
+    group_mean(x) group_std(x) batch_mean(x) batch_count(x)
 }
 
-impl Sequences {
-    /// Each token's span and whether it is the span's last. A span ends `after` a pattern.
-    #[track_caller]
-    pub fn segment(&self, after: &str) -> (Numbers, Numbers) {
-        let node = self.reader("segment", "segment").set("after", after);
-        (node.numbers("span"), node.numbers("span_end"))
-    }
+macro_rules! arithmetic {
+    ($($operand:ty),*) => {$(
+        arithmetic!(@binary $operand, Add add, Sub sub, Mul mul, Div div);
 
-    /// The reward that `model` gives each reply, or what the key `value` makes of its outputs.
-    #[track_caller]
-    pub fn head(&self, name: &str, model: &ModelRef) -> Numbers {
-        self.reader(name, "head").set("model", model).named(name)
-    }
+        impl From<$operand> for Expr {
+            fn from(numbers: $operand) -> Self {
+                Self::from(&numbers.column)
+            }
+        }
 
-    /// These replies, each after the next prompt in place of its own.
-    #[track_caller]
-    pub fn mismatch(&self) -> Sequences {
-        self.reader("mismatch", "mismatch").sequences("mismatched")
-    }
+        impl Neg for $operand {
+            type Output = Expr;
+            fn neg(self) -> Expr {
+                -Expr::from(self)
+            }
+        }
+    )*};
+    (@binary $operand:ty, $($trait:ident $method:ident),*) => {$(
+        impl<Right: Into<Expr>> $trait<Right> for $operand {
+            type Output = Expr;
+            fn $method(self, right: Right) -> Expr {
+                Expr::from(self).$method(right)
+            }
+        }
 
-    /// These replies with their prompts' tokens in front, and which tokens are their own.
-    #[track_caller]
-    pub fn unfold(&self) -> (Sequences, Numbers) {
-        let node = self.reader("unfold", "unfold");
-        (node.sequences("unfolded"), node.numbers("in_reply"))
-    }
+        impl $trait<$operand> for f64 {
+            type Output = Expr;
+            fn $method(self, right: $operand) -> Expr {
+                Expr::from(self).$method(right)
+            }
+        }
+    )*};
 }
 
-/// Logs the mean of `value` as `name`, and adds nothing to the loss.
-#[track_caller]
-pub fn metric(name: &str, value: impl Into<Expr>) -> TermSpec {
-    TermSpec::new("metric").set("name", name).set("value", value.into())
-}
+arithmetic!(Numbers, &Numbers);

@@ -78,6 +78,10 @@ impl Model for Classifier {
         if let Network::Decoder(decoder) = &self.network { Some(decoder) } else { None }
     }
 
+    fn files(&self) -> &Pretrained {
+        &self.files
+    }
+
     fn forecast(&self) -> Result<Forecast> {
         match &self.network {
             Network::Decoder(decoder) => Ok(Forecast::Decoder(Arc::clone(&decoder.architecture))),

@@ -72,6 +72,10 @@ impl Model for Judge {
         Some(&self.decoder)
     }
 
+    fn files(&self) -> &Pretrained {
+        &self.files
+    }
+
     fn forecast(&self) -> Result<Forecast> {
         Ok(Forecast::Decoder(Arc::clone(&self.decoder.architecture)))
     }

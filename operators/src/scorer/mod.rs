@@ -9,6 +9,7 @@ use std::time::Duration;
 use rollgraph_error::Result;
 use rollgraph_model::Mesh;
 use rollgraph_plan::Forecast;
+use rollgraph_pretrained::Pretrained;
 use rollgraph_reward::{ModelReward, Recipe, Reply, Score};
 use rollgraph_runtime::Prompt;
 use rollgraph_shape::Layout;
@@ -28,6 +29,7 @@ pub struct Scorer {
 trait Model: Send {
     /// Its network, if the node's layout divides that.
     fn decoder(&self) -> Option<&Decoder>;
+    fn files(&self) -> &Pretrained;
     fn forecast(&self) -> Result<Forecast>;
     fn start(&mut self, mesh: &Mesh) -> Result<()>;
     /// Every rank calls it. Only the leader's scores count.
@@ -63,6 +65,11 @@ impl Scorer {
     /// Fails if no reply to this row could be scored.
     pub fn check(&self, row: &Reply) -> Result<()> {
         self.recipe.check(row)
+    }
+
+    /// The files of the reward's models, unless their weights are made up.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Pretrained> {
+        self.models.iter().map(|model| model.files()).filter(|files| !files.is_config_only())
     }
 
     /// The model behind the reward, if there is one. Of several, the deepest decoder stands for all.

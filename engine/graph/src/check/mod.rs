@@ -34,6 +34,7 @@ const NODES_MAX: usize = 1024;
 
 impl Graph {
     /// Checks the graph against the `operators` that exist, and resolves every value in it.
+    #[doc(hidden)]
     pub fn check(&self, operators: &[Signature]) -> Result<Checked> {
         self.check_node_count()?;
         let scope = Scope::new(self, operators)?;

@@ -12,6 +12,7 @@ use crate::rows::{Level, Rows, Values};
 
 impl Expr {
     /// The value over a batch of this shape, where `env` gives the value of each name.
+    #[doc(hidden)]
     pub fn eval<'a>(
         &self,
         rows: &Rows,

@@ -15,6 +15,7 @@ impl Expr {
     /// A zero seed contributes exactly zero, even where the value or its derivative is not finite.
     /// As in PyTorch, ties in a minimum or maximum split the gradient evenly, and `clip` passes it
     /// at its bounds. `env` must give every name in `wrt`, even one that is not read.
+    #[doc(hidden)]
     pub fn gradient<'a>(
         &self,
         rows: &Rows,

@@ -107,6 +107,7 @@ impl Expr {
 
     /// Replaces names, all at once: what is put in is not searched again.
     #[must_use]
+    #[doc(hidden)]
     pub fn substitute(&self, bindings: &[(&str, &Expr)]) -> Expr {
         let mut result = Self { ops: vec![] };
         for op in &self.ops {
@@ -136,17 +137,8 @@ impl Expr {
         names
     }
 
-    /// Whether a `group_*` function or `nth` is applied to something that reads one of `names`.
-    pub fn couples_samples(&self, names: &[&str]) -> bool {
-        let mut reads: Vec<bool> = vec![];
-        self.walk().any(|(op, args)| {
-            let args_read = args.iter().any(|&arg| reads[arg]);
-            reads.push(args_read || matches!(op, Op::Name(name) if names.contains(&name.as_str())));
-            args_read && matches!(op, Op::Call(func) if func.scope() == Some(Level::Prompt))
-        })
-    }
-
     /// Whether it has a `group_*` function or `nth`, and so needs all of a prompt's samples.
+    #[doc(hidden)]
     pub fn needs_groups(&self) -> bool {
         let is_of_group = |func: &Func| func.scope() == Some(Level::Prompt);
         self.ops.iter().any(|op| matches!(op, Op::Call(func) if is_of_group(func)))

@@ -29,6 +29,7 @@ impl Graph {
 
     /// As [`from_toml`](Self::from_toml), where the graph may also extend those that are
     /// `built_in`, each a name and its TOML.
+    #[doc(hidden)]
     pub fn from_toml_with(text: &str, file: &str, built_in: &[(&str, &str)]) -> Result<Graph> {
         let graph = Graph {
             description: String::new(),

@@ -67,10 +67,7 @@ fn nodes_follow_their_inputs_and_then_the_file() {
     let checked = check(&GRAPH.replace("[nodes.data]", early)).unwrap();
     let order = ["data", "generate", "score", "early", "reference", "center", "update"];
     assert_eq!(names(&checked), order);
-    assert!(checked.depends_on(6, 0) && checked.depends_on(3, 2));
-    for (node, ancestor) in [(4, 2), (0, 6), (6, 6), (6, 3), (7, 0)] {
-        assert!(!checked.depends_on(node, ancestor));
-    }
+    assert_eq!(checked.nodes()[3].control.needs, ["score"]);
 }
 
 #[test]
@@ -81,7 +78,7 @@ fn a_term_of_weight_zero_reads_nothing() {
     let update = &checked.nodes()[5];
     assert_eq!(update.args.terms("loss").unwrap().len(), 1);
     assert_eq!(update.inputs, ["reply", "advantage", "old"]);
-    assert!(!checked.depends_on(5, checked.column("ref").unwrap().producer));
+    assert_eq!(update.control.needs, ["center", "generate"]);
 }
 
 #[test]

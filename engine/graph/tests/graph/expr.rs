@@ -155,7 +155,5 @@ fn questions_about_an_expression() {
     assert_eq!(parse("b * a + b").names(), ["b", "a"]);
     assert_eq!(parse("max(1, 2) * 3").constant(), Some(6.0));
     assert_eq!((parse("0 * a").constant(), parse("sum(1)").constant()), (None, None));
-    assert!(parse("1 + nth(sum(a), 0)").couples_samples(&["a"]));
-    assert!(!parse("sum(a) - group_mean(b)").couples_samples(&["a"]));
     assert!(parse("group_position(0)").needs_groups() && !parse("tail(a)").needs_groups());
 }

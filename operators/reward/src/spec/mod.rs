@@ -40,6 +40,14 @@ pub fn parse(spec: &str) -> Result<Vec<Route>> {
     }
 }
 
+/// One call and nothing more, which is how an environment's server is spelt too.
+pub fn call(text: &str) -> Result<Call> {
+    let mut reader = Reader { spec: text, rest: text };
+    reader.call().ok().filter(|_| reader.rest.is_empty()).ok_or_else(|| {
+        Error::input("the server cannot be read").hint("write `http(ADDRESS, key_env=NAME)`")
+    })
+}
+
 struct Reader<'a> {
     spec: &'a str,
     rest: &'a str,

@@ -9,7 +9,7 @@ use rollgraph_runtime::{Context, Prompt};
 
 use crate::rows::uniform;
 
-pub(crate) fn keys() -> [Key; 2] {
+pub(super) fn keys() -> [Key; 2] {
     [
         Key::expr(
             "weight",
@@ -23,25 +23,24 @@ pub(crate) fn keys() -> [Key; 2] {
 }
 
 /// The rows that have each key.
-pub(crate) struct Curriculum {
+pub(super) struct Curriculum {
     by: Option<String>,
     rows: BTreeMap<String, Vec<usize>>,
 }
 
 impl Curriculum {
     /// One with no rows yet, if the source has a `weight`.
-    pub(crate) fn new(args: &Args) -> Option<Self> {
-        args.has("weight")
-            .then(|| Self { by: crate::source::named(args, "by"), rows: BTreeMap::new() })
+    pub(super) fn new(args: &Args) -> Option<Self> {
+        args.has("weight").then(|| Self { by: super::named(args, "by"), rows: BTreeMap::new() })
     }
 
-    pub(crate) fn add(&mut self, prompt: &Prompt) -> Result<()> {
+    pub(super) fn add(&mut self, prompt: &Prompt) -> Result<()> {
         self.rows.entry(prompt.key(self.by.as_deref())?).or_default().push(prompt.row);
         Ok(())
     }
 
     /// `count` rows, drawn with replacement.
-    pub(crate) fn draw(&self, context: &Context, count: usize) -> Result<Vec<usize>> {
+    pub(super) fn draw(&self, context: &Context, count: usize) -> Result<Vec<usize>> {
         let (keys, rows): (Vec<String>, Vec<&Vec<usize>>) =
             self.rows.iter().map(|(key, rows)| (key.clone(), rows)).unzip();
         let place = || context.args().place("weight");

@@ -8,7 +8,7 @@ use rollgraph_runtime::Sequence;
 use serde_json::Value;
 
 /// Adds to the keys that every source of replies has.
-pub(crate) fn signature(source: Signature) -> Signature {
+pub(super) fn signature(source: Signature) -> Signature {
     let replies = "A row's reply, or its joined steps, or its chosen and rejected replies";
     let label =
         "From 0 (bad) to 1 (good), at the last token of a reply or step; elsewhere no value";
@@ -21,18 +21,17 @@ pub(crate) fn signature(source: Signature) -> Signature {
 }
 
 /// The row's prompt and its whole replies.
-pub(crate) fn replies(row: &Row, mapping: &Mapping, args: &Args) -> Result<(Value, Vec<Value>)> {
+pub(super) fn replies(row: &Row, mapping: &Mapping, args: &Args) -> Result<(Value, Vec<Value>)> {
     let (prompt, replies) = marked(row, mapping, args)?;
     Ok((prompt, replies.into_iter().filter_map(|mut steps| Some(steps.pop()?.0)).collect()))
 }
 
 fn marked(row: &Row, mapping: &Mapping, args: &Args) -> Result<(Value, Vec<Marked>)> {
-    let column = args.text("label_column").ok().filter(|name| !name.is_empty()).map(str::to_owned);
-    row.labelled(mapping, &column, args.text("separator")?)
+    row.labelled(mapping, &super::named(args, "label_column"), args.text("separator")?)
 }
 
 /// The label of each token of `groups`. A step that is cut off has none; a whole reply keeps its own.
-pub(crate) fn of_tokens(
+pub(super) fn of_tokens(
     groups: &[Vec<Sequence>],
     tokenizer: &Tokenizer,
     mapping: &Mapping,

@@ -3,22 +3,27 @@
 //! Which rows a batch gets follows from the seed and the batch's number alone, unless they are drawn
 //! by weight. That number is the step's, so only a source in a repeat or a phase has to count.
 
+mod curriculum;
+mod labels;
+mod open;
+mod signatures;
+
 use std::ops::RangeInclusive;
-use std::path::Path;
 use std::sync::Arc;
 
 use rollgraph_data::{Dataset, Mapping, Row};
 use rollgraph_error::{Error, Result};
-use rollgraph_graph::{Args, Key, Output, Signature};
+use rollgraph_graph::Args;
 use rollgraph_model::mix;
 use rollgraph_plan::{Forecast, Lengths};
-use rollgraph_pretrained::{Tokenizer, dataset_files};
+use rollgraph_pretrained::Tokenizer;
 use rollgraph_reward::Recipe;
-use rollgraph_runtime::{Context, Operator, Prompt, Registry, Sequence, Setup};
+use rollgraph_runtime::{Context, Operator, Prompt, Sequence, Setup};
 use serde_json::{Value, json};
 
-use crate::curriculum::{self, Curriculum};
-use crate::labels;
+use self::curriculum::Curriculum;
+pub use self::open::open_data;
+pub(crate) use self::signatures::register;
 use crate::scorer::row_of;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,74 +32,6 @@ enum Reads {
     Demonstrations,
     Pairs,
     Labelled,
-}
-
-pub(crate) fn register(registry: &mut Registry) {
-    let column = |name, help| Key::text(name, help).optional();
-    let source = |name, help| {
-        let [weight, by] = curriculum::keys();
-        Signature::new(name, help)
-            .key(Key::integer("count", "Rows in a step").range(1.0, 1e6))
-            .key(Key::bool("shuffle", "Take each epoch in its own seeded order").default(true))
-            .key(Key::bool("repeat", "Start again after the last row").default(true))
-            .key(
-                Key::integer("max_prompt_tokens", "Rows with longer prompts are dropped")
-                    .default(1024),
-            )
-            .key(column("prompt_column", "The data's column of prompts"))
-            .key(weight)
-            .key(by)
-    };
-    let length = || {
-        Key::integer("max_reply_tokens", "Longer replies are cut off").default(1024).range(1.0, 1e9)
-    };
-    let prompts = source("prompts", "Reads prompts from the data")
-        .key(column("answer_column", "The data's column of ground truths"))
-        .output(Output::prompts("prompt", "The step's prompts"));
-    let demonstrations = source("demonstrations", "Reads prompts with a reply to imitate")
-        .key(length())
-        .key(column("response_column", "The data's column of replies"))
-        .output(Output::sequences("response", "One reply for each prompt"));
-    let pairs = source("pairs", "Reads prompts with a chosen and a rejected reply")
-        .key(length())
-        .key(column("chosen_column", "The data's column of chosen replies"))
-        .key(column("rejected_column", "The data's column of rejected replies"))
-        .output(Output::sequences(
-            "response",
-            "For each prompt, the chosen reply and then the rejected one",
-        ));
-    let labelled =
-        source("labelled", "Reads replies, or steps of them, that are marked good or bad");
-    let labelled = labels::signature(labelled.key(length()));
-    for (signature, reads) in [
-        (prompts, Reads::Prompts),
-        (demonstrations, Reads::Demonstrations),
-        (pairs, Reads::Pairs),
-        (labelled, Reads::Labelled),
-    ] {
-        registry.add(signature, move |setup| Source::new(setup, reads));
-    }
-}
-
-/// Opens what `--data` names: files, `builtin:NAME`, or a data set on the hub.
-pub fn open_data(source: &str, registry: &Registry) -> Result<Dataset> {
-    if let Some(name) = source.strip_prefix("builtin:") {
-        return Dataset::from_jsonl(source, registry.data(name)?);
-    }
-    // A slip in a path must not be sent to the hub: a name has no file's ending and no folder here.
-    let is_plain =
-        |part: &str| part.starts_with(char::is_alphanumeric) && !part.contains([',', ' ', '\\']);
-    let ending = Path::new(source).extension().and_then(|ending| ending.to_str()).unwrap_or("0");
-    let owner =
-        source.split_once('/').map(|(owner, _)| owner).filter(|_| source.split('/').all(is_plain));
-    if owner.is_none_or(|owner| Path::new(owner).exists())
-        || ending.chars().all(char::is_alphabetic)
-    {
-        return Dataset::open(source);
-    }
-    let files: Vec<String> =
-        dataset_files(source)?.iter().map(|file| file.display().to_string()).collect();
-    Dataset::open(&files.join(","))
 }
 
 struct Source {
@@ -144,7 +81,7 @@ impl Source {
         name: &str,
         mut curriculum: Option<Curriculum>,
     ) -> Result<Self> {
-        let (args, task) = (setup.args(), setup.task());
+        let args = setup.args();
         let mut source = Self {
             reads,
             args: args.clone(),
@@ -161,14 +98,14 @@ impl Source {
             held_out: None,
         };
         // A faulty reward is for the node that uses it to report.
-        let reward = task.reward.as_deref().filter(|_| reads == Reads::Prompts);
-        let reward = reward.and_then(|spec| Recipe::parse(spec).ok());
+        let rewards = setup.rewards().into_iter().filter(|_| reads == Reads::Prompts);
+        let rewards: Vec<_> = rewards.filter_map(|spec| Recipe::parse(spec).ok()).collect();
         let limit = args.integer("max_prompt_tokens")?.min(source.positions - 1);
         let (mut checksum, mut shortest) = (crc32fast::Hasher::new(), usize::MAX);
         let mut usable = Vec::new();
         for row in source.data.rows() {
             let (prompt, _) = source.encode(row?)?;
-            reward.iter().try_for_each(|reward| reward.check(&row_of(&prompt)))?;
+            rewards.iter().try_for_each(|reward| reward.check(&row_of(&prompt)))?;
             if let Some(curriculum) = curriculum.as_mut().filter(|_| prompt.ids.len() <= limit) {
                 curriculum.add(&prompt)?;
             }

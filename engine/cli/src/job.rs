@@ -1,0 +1,128 @@
+//! The job that a command line describes.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rollgraph_error::{Error, Result};
+use rollgraph_graph::Graph;
+use rollgraph_graphs::GRAPHS;
+use rollgraph_runtime::{Evaluation, Job, Launch, Precision, Registry, Settings};
+
+use crate::arguments::{GraphJob, JobFlags, PlacedJob, PlacementFlag};
+
+impl PlacedJob {
+    pub(crate) fn job(&self, registry: &Registry) -> Result<Job> {
+        self.job.job_with(registry, Some(self), false)
+    }
+}
+
+impl PlacementFlag {
+    pub(crate) fn apply(&self, mut settings: Settings) -> Settings {
+        settings.placement = self.placement.clone().unwrap_or(settings.placement);
+        settings
+    }
+}
+
+impl GraphJob {
+    /// Whether `--model` is a folder with a config and no weights.
+    pub(crate) fn lacks_weights(&self) -> bool {
+        let is_weights = |entry: std::fs::DirEntry| {
+            entry.path().extension().is_some_and(|e| e == "safetensors" || e == "bin")
+        };
+        let folder = self.flags.model().and_then(|model| Path::new(&model).read_dir().ok());
+        folder.is_some_and(|entries| !entries.flatten().any(is_weights))
+    }
+
+    /// The job as it is `placed`, or colocated for a command that chooses placements itself.
+    pub(crate) fn job_with(
+        &self,
+        registry: &Registry,
+        placed: Option<&PlacedJob>,
+        random_weights: bool,
+    ) -> Result<Job> {
+        let (mut graph, mut settings) = open_graph(&self.graph)?;
+        match placed {
+            Some(PlacedJob { placement, eval_data, eval_every, .. }) => {
+                settings = placement.apply(settings);
+                let evaluation =
+                    eval_data.clone().map(|data| Evaluation::new(data, (*eval_every).into()));
+                settings.evaluation = evaluation.or(settings.evaluation);
+                settings.launch = Launch::from_env()?;
+            }
+            None => settings.placement = Settings::default().placement,
+        }
+        settings.random_weights = random_weights;
+        // A graph's default reward model belongs to its default task, and would be a download.
+        let reward = graph
+            .task_mut()
+            .reward
+            .as_mut()
+            .filter(|reward| random_weights && reward.starts_with("model:"));
+        reward.into_iter().for_each(|reward| *reward = "regex:.".into());
+        self.flags.job(graph, settings, registry)
+    }
+}
+
+/// The built-in graph or the file called `name`, with the settings of its run if it is a `run.toml`.
+pub(crate) fn open_graph(name: &str) -> Result<(Graph, Settings)> {
+    let path = Path::new(name);
+    let is_path = path.is_file() || path.extension().is_some() || path.components().count() > 1;
+    match rollgraph_graphs::graph(name) {
+        Ok(graph) => Ok((graph, Settings::default())),
+        Err(_) if is_path => Settings::with_graph(path, GRAPHS),
+        Err(_) if path.with_extension("toml").is_file() => {
+            Settings::with_graph(&path.with_extension("toml"), GRAPHS)
+        }
+        Err(unknown) => Err(unknown),
+    }
+}
+
+impl JobFlags {
+    /// What `--model` names. The folder of a run stands for the model that it trained.
+    pub(crate) fn model(&self) -> Option<String> {
+        let folder = Path::new(self.model.as_ref()?);
+        let is_run = folder.join("run.toml").is_file() && !folder.join("config.json").exists();
+        if is_run { Some(folder.join("model").display().to_string()) } else { self.model.clone() }
+    }
+
+    /// The job of `graph` and `settings`, with these flags in place of what they say.
+    pub(crate) fn job(
+        &self,
+        mut graph: Graph,
+        mut settings: Settings,
+        registry: &Registry,
+    ) -> Result<Job> {
+        let task = graph.task_mut();
+        for (flag, default) in [
+            (&self.model(), &mut task.model),
+            (&self.data, &mut task.data),
+            (&self.reward, &mut task.reward),
+        ] {
+            *default = flag.clone().or(default.take());
+        }
+        for assignment in &self.set {
+            let (name, value) = assignment.split_once('=').ok_or_else(|| {
+                Error::input(format!("`--set {assignment}` has no value"))
+                    .hint("write `--set NAME=VALUE`")
+            })?;
+            graph.set(name.trim(), value)?;
+        }
+        let was_on_gpus = settings.gpus.is_some();
+        self.devices.iter().try_for_each(|devices| settings.set_devices(devices))?;
+        settings.precision = match self.precision.as_deref() {
+            Some("f32") => Precision::F32,
+            Some("bf16") => Precision::Bf16,
+            None if settings.gpus.is_some() == was_on_gpus => settings.precision,
+            _ => settings.fastest_precision(),
+        };
+        settings.seed = self.seed.unwrap_or(settings.seed);
+        settings.deadline =
+            self.deadline.map_or(settings.deadline, |seconds| Duration::from_secs(seconds.into()));
+        let job = Job::new(graph, registry, settings)?;
+        if self.reward.as_ref().is_some_and(|given| !job.rewards().contains(&given.as_str())) {
+            eprintln!("warning: no node of this graph uses `--reward`");
+            eprintln!("hint: it is read by a `score` node that has no `reward` of its own");
+        }
+        Ok(job)
+    }
+}

@@ -1,0 +1,53 @@
+//! The keys and outputs of the sources.
+
+use rollgraph_graph::{Key, Output, Signature};
+use rollgraph_runtime::Registry;
+
+use super::{Reads, Source, curriculum, labels};
+
+pub(crate) fn register(registry: &mut Registry) {
+    let column = |name, help| Key::text(name, help).optional();
+    let source = |name, help| {
+        let [weight, by] = curriculum::keys();
+        Signature::new(name, help)
+            .key(Key::integer("count", "Rows in a step").range(1.0, 1e6))
+            .key(Key::bool("shuffle", "Take each epoch in its own seeded order").default(true))
+            .key(Key::bool("repeat", "Start again after the last row").default(true))
+            .key(
+                Key::integer("max_prompt_tokens", "Rows with longer prompts are dropped")
+                    .default(1024),
+            )
+            .key(column("prompt_column", "The data's column of prompts"))
+            .key(weight)
+            .key(by)
+    };
+    let length = || {
+        Key::integer("max_reply_tokens", "Longer replies are cut off").default(1024).range(1.0, 1e9)
+    };
+    let prompts = source("prompts", "Reads prompts from the data")
+        .key(column("answer_column", "The data's column of ground truths"))
+        .output(Output::prompts("prompt", "The step's prompts"));
+    let demonstrations = source("demonstrations", "Reads prompts with a reply to imitate")
+        .key(length())
+        .key(column("response_column", "The data's column of replies"))
+        .output(Output::sequences("response", "One reply for each prompt"));
+    let pairs = source("pairs", "Reads prompts with a chosen and a rejected reply")
+        .key(length())
+        .key(column("chosen_column", "The data's column of chosen replies"))
+        .key(column("rejected_column", "The data's column of rejected replies"))
+        .output(Output::sequences(
+            "response",
+            "For each prompt, the chosen reply and then the rejected one",
+        ));
+    let labelled =
+        source("labelled", "Reads replies, or steps of them, that are marked good or bad");
+    let labelled = labels::signature(labelled.key(length()));
+    for (signature, reads) in [
+        (prompts, Reads::Prompts),
+        (demonstrations, Reads::Demonstrations),
+        (pairs, Reads::Pairs),
+        (labelled, Reads::Labelled),
+    ] {
+        registry.add(signature, move |setup| Source::new(setup, reads));
+    }
+}
