@@ -3,6 +3,7 @@
 python .ci/docs.py [PAGE...]
 
 Each page gets an empty folder, with sample data and with tiny models cached under the hub's names.
+The `rollgraph` that it and its scripts find takes two steps at most.
 
 | Block | What happens |
 |---|---|
@@ -12,6 +13,7 @@ Each page gets an empty folder, with sample data and with tiny models cached und
 | `python` | It is run |
 | `json` | Each line, or the whole, must parse |
 | `rust` | The page must be among the doctests of src/lib.rs |
+| `text` | It is a drawing or a program's output, so no line may be a command |
 """
 
 import json
@@ -33,6 +35,9 @@ TINY_MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
 }
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(
+    r"^(rollgraph|cargo|python3?|pip|mpirun) |^(--\w|examples/|\.ci/)", re.MULTILINE
+)
 # Flags of other programs, which pages name in passing.
 FOREIGN_FLAGS = {"--release", "--locked"}
 
@@ -45,14 +50,25 @@ def prepare_cache(cache: Path) -> None:
         (root / "refs/main").write_text("0" * 40)
 
 
-def prepare_folder(folder: Path) -> None:
-    folder.mkdir()
+def prepare_binary(path: Path) -> None:
+    path.parent.mkdir()
+    script = f'. "{REPOSITORY}/.ci/docs.sh"\nbriefly "$BINARIES/rollgraph" "$@"\n'
+    path.write_text(f"#!/usr/bin/env bash\n{script}")
+    path.chmod(0o755)
+
+
+def prepare_folder(folder: Path, binary: Path) -> None:
+    (folder / "target").mkdir(parents=True)
+    (folder / "target/release").symlink_to(binary.parent)
     for name in ["examples", "graphs", "tests", ".ci"]:
         (folder / name).symlink_to(REPOSITORY / name)
     rows = [{"question": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(8)]
-    replies = [row | {"response": row["answer"]} for row in rows]
-    (folder / "shards").mkdir()
-    for name, lines in {"train": rows, "test": rows, "shards/0": rows, "replies": replies}.items():
+    files = dict.fromkeys(["train", "test", "shards/0", "DATA/gsm8k/train"], rows)
+    files["replies"] = [row | {"response": row["answer"]} for row in rows]
+    pairs = [row | {"chosen": row["answer"], "rejected": "None"} for row in rows]
+    files["DATA/preferences_pandalm/train"] = pairs
+    for name, lines in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
@@ -99,7 +115,10 @@ def check_block(page: Path, language: str, text: str) -> None:
     elif language == "rust":
         if f'"../{page.relative_to(REPOSITORY)}"' not in (REPOSITORY / "src/lib.rs").read_text():
             raise ValueError("this page has Rust, and is not among the doctests of src/lib.rs")
-    elif language not in ("text", "csv"):
+    elif language == "text":
+        if COMMAND.search(text):
+            raise ValueError("it holds a command: mark it `sh`, so that it is run")
+    elif language != "csv":
         raise ValueError(f"nothing checks a block marked `{language}`")
 
 
@@ -109,7 +128,7 @@ def anchors(page: Path) -> set[str]:
 
 
 def faults_in_prose(page: Path, helps: dict[str, str]) -> list[str]:
-    """Links that lead nowhere, and commands and flags that the binary does not have."""
+    """Links and paths that lead nowhere, and commands and flags that the binary does not have."""
     prose, faults = BLOCK.sub("", page.read_text()), []
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose)):
         path, _, anchor = link.partition("#")
@@ -117,6 +136,9 @@ def faults_in_prose(page: Path, helps: dict[str, str]) -> list[str]:
         if not target.exists() or (anchor and anchor not in anchors(target)):
             faults.append(f"the link {link} leads nowhere")
     for code in re.findall(r"`([^`]+)`", prose):
+        paths = re.findall(r"(?<![\w/])(?:examples|tests|engine|\.ci)/[\w./-]*", code)
+        lost = [path for path in paths if "NAME" not in path and not (REPOSITORY / path).exists()]
+        faults += [f"`{code}`: there is no {path}" for path in lost]
         words = code.removeprefix("rollgraph ").split() or [""]
         if words[0] in helps or words[0].startswith("--"):
             known = set(re.findall(r"--[\w-]+", helps.get(words[0], " ".join(helps.values()))))
@@ -146,15 +168,15 @@ def main() -> None:
     pages, failed = [Path(name).resolve() for name in sys.argv[1:]] or every, False
     with tempfile.TemporaryDirectory() as folder:
         prepare_cache(Path(folder, "hub"))
-        path = os.pathsep.join(
-            [str(BINARIES), str(Path(sys.executable).parent), os.environ["PATH"]]
-        )
+        binary = Path(folder, "bin/rollgraph")
+        prepare_binary(binary)
+        path = f"{binary.parent}:{Path(sys.executable).parent}:{os.environ['PATH']}"
         os.environ |= {"HF_HUB_CACHE": f"{folder}/hub", "HF_HUB_OFFLINE": "1", "PATH": path}
         os.environ["BINARIES"] = str(BINARIES)
         commands = re.findall(r"^  ([a-z]+)  ", execute(["rollgraph", "--help"]), re.MULTILINE)
         helps = {name: execute(["rollgraph", "help", name]) for name in commands}
         for page in pages:
-            prepare_folder(Path(folder, page.name))
+            prepare_folder(Path(folder, page.name), binary)
             os.chdir(Path(folder, page.name))
             for fault in faults_in_prose(page, helps) + faults_in_blocks(page):
                 print(f"{page.relative_to(REPOSITORY)}: {fault}\n", file=sys.stderr)

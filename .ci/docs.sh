@@ -6,18 +6,21 @@ parses() { command "$@" --help >/dev/null; }
 # Runs the binary $1 for two steps at most. What needs a GPU, a server or a download only has to parse.
 briefly() {
   case " $* " in
-    *" cuda"[:\ ]* | *://* | *FOLDER* | *" openai/"* | *" a.parquet,"*) parses "$@"; return ;;
+    *" cuda"[:\ ]* | *FOLDER*) parses "$@"; return ;;
+    *" check "*) ;;
+    *://* | *" openai/"* | *" a.parquet,"*) parses "$@"; return ;;
   esac
   local words=() previous= word
   for word; do
-    [[ $previous == --steps && $word =~ ^[0-9]+$ ]] && word=2
+    [[ $previous =~ ^--(steps|eval-every)$ && $word =~ ^[0-9]+$ ]] && word=2
     words+=("$word") previous=$word
   done
-  [[ ${2-} == run && " $* " != *" --steps "* ]] && words+=(--steps 2)
+  [[ ${2-} == run && " $* " != *" --steps"[\ =]* ]] && words+=(--steps 2)
+  [[ " $* " == *" --eval-data "* && " $* " != *" --eval-every "* ]] && words+=(--eval-every 2)
+  # Each of its turns sleeps.
+  [[ " $* " == *long_tail.toml* ]] && words+=(--set max_turns=1)
   command "${words[@]}"
 }
-
-rollgraph() { briefly rollgraph "$@"; }
 
 # Everything is built already, and other stages test and install it.
 cargo() {
