@@ -63,6 +63,12 @@ impl Case {
         self
     }
 
+    /// Adds `tables` to the graph's file.
+    pub fn with(mut self, tables: &str) -> Self {
+        self.text += &format!("\n{tables}\n");
+        self
+    }
+
     pub fn reward(mut self, reward: &str) -> Self {
         reward.clone_into(&mut self.reward);
         self

@@ -18,7 +18,7 @@ fn assert_pass(checks: &[Check]) {
     assert!(!checks.is_empty() && checks.iter().all(Check::passed), "{checks:#?}");
 }
 
-fn on_gpus(mut case: Case) -> Case {
+pub fn on_gpus(mut case: Case) -> Case {
     let devices = format!("cuda:0-{}", case.settings.devices - 1);
     case.settings.gpus = Some(rollgraph_cuda_host::gpus(&devices).unwrap());
     case

@@ -13,3 +13,4 @@ mod results;
 mod schedules;
 mod scheduling;
 mod simulation;
+mod small;

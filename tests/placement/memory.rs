@@ -5,15 +5,15 @@ use rollgraph_plan::DeviceMemory;
 use crate::case::Case;
 
 /// One device's bytes after two steps.
-struct Measured {
+pub struct Measured {
     idle: f64,
     peak: f64,
-    predicted: DeviceMemory,
+    pub predicted: DeviceMemory,
 }
 
 /// Also checks that between steps each device holds just what `explain` says: no KV cache, no
 /// activations and no resharded copy.
-fn measure(case: Case, devices: usize, nodes: &str) -> Vec<Measured> {
+pub fn measure(case: Case, devices: usize, nodes: &str) -> Vec<Measured> {
     // A reward model's weights are its operator's, and no part of the plan.
     let case = case.reward("regex:^.{0,2}[a-m]").on(devices, nodes);
     let (job, results) = (case.job().unwrap(), case.run(2));

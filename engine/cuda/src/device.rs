@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use rollgraph_comm::Group;
 use rollgraph_device::{
-    AdamStep, Attended, Buffer, Device, Draw, Heads, LogitGradient, Norm, Pages, Pinned, Precision,
-    Qkv, Run, RunRows, Softmax, View,
+    AdamStep, Attended, Buffer, Device, Draw, Heads, LogitGradient, MOMENT_BLOCK_WORDS,
+    MomentPlace, Norm, Pages, Pinned, Precision, Qkv, Run, RunRows, Softmax, View,
 };
 use rollgraph_error::Result;
 
@@ -189,6 +189,13 @@ impl Device for Gpu {
         unsafe { self.stream.launch(c"add_values", Grid::values(from.len()), &arguments) };
     }
 
+    fn scale(&self, values: &mut Buffer, factor: f32) {
+        let len = values.len();
+        let arguments = words![self.stream.write(values), len, factor];
+        // SAFETY: it has `len` values.
+        unsafe { self.stream.launch(c"scale_values", Grid::values(len), &arguments) };
+    }
+
     fn add_bias(&self, rows: &mut Buffer, bias: View) {
         let grid = Grid::rows(rows.matrix(bias.len()).rows(), bias.len());
         let arguments = words![self.stream.write(rows), self.stream.dense(bias), bias.len()];
@@ -353,6 +360,27 @@ impl Device for Gpu {
                 .concat();
         // SAFETY: all four have `len` values.
         unsafe { stream.launch(c"adamw_step", Grid::values(len), &arguments) };
+    }
+
+    fn adamw_packed(
+        &self,
+        step: AdamStep,
+        (weights, own): (&mut Buffer, Range<usize>),
+        (gradient, updated): (&mut Buffer, Range<usize>),
+        (moments, place): (&mut Buffer, MomentPlace),
+    ) {
+        let (stream, MomentPlace { row, col, cols }) = (&self.stream, place);
+        let (rows, blocks) = (own.len() / cols, moments.len() / MOMENT_BLOCK_WORDS);
+        assert!([own.len(), updated.len()] == [rows * cols; 2], "shapes disagree");
+        assert_eq!(moments.len(), rows * place.row_words());
+        let (weights, gradient) =
+            (stream.write_range(weights, &own), stream.write_range(gradient, &updated));
+        let (moments, count) = (stream.write(moments), step.count as usize);
+        let places = words![weights, gradient, moments, blocks, row, col, cols, count];
+        let arguments =
+            [&places, step.factors().map(|factor| words![factor]).as_flattened()].concat();
+        // SAFETY: all three have `rows` whole rows.
+        unsafe { stream.launch(c"adamw_packed_step", Grid::warps(blocks), &arguments) };
     }
 
     fn all_reduce(&self, group: &Group, values: &mut Buffer, range: Range<usize>) -> Result<()> {

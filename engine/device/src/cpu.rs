@@ -8,8 +8,8 @@ use rollgraph_error::Result;
 use rollgraph_kernels::{Mat, MatMut};
 
 use crate::{
-    AdamStep, Attended, Buffer, Cpu, Device, Draw, Heads, LogitGradient, Norm, Pages, Pinned, Qkv,
-    Run, RunRows, Softmax, View,
+    AdamStep, Attended, Buffer, Cpu, Device, Draw, Heads, LogitGradient, MomentPlace, Norm, Pages,
+    Pinned, Qkv, Run, RunRows, Softmax, View,
 };
 
 const FOREIGN: &str = "a CPU was given another device's buffer";
@@ -112,6 +112,10 @@ impl Device for Cpu {
 
     fn add(&self, to: &mut Buffer, from: View) {
         self.add(of_mut(to), mat(from).dense());
+    }
+
+    fn scale(&self, values: &mut Buffer, factor: f32) {
+        of_mut(values).iter_mut().for_each(|value| *value *= factor);
     }
 
     fn add_bias(&self, rows: &mut Buffer, bias: View) {
@@ -230,6 +234,17 @@ impl Device for Cpu {
     ) {
         let moments = of_mut(moments).split_at_mut(own.len()).into();
         self.adamw(step, &mut of_mut(weights)[own], &mut of_mut(gradient)[updated], moments);
+    }
+
+    fn adamw_packed(
+        &self,
+        step: AdamStep,
+        (weights, own): (&mut Buffer, Range<usize>),
+        (gradient, updated): (&mut Buffer, Range<usize>),
+        (moments, place): (&mut Buffer, MomentPlace),
+    ) {
+        let (weights, gradient) = (&mut of_mut(weights)[own], &mut of_mut(gradient)[updated]);
+        self.adamw_packed(step, weights, gradient, (of_mut(moments), place));
     }
 
     fn all_reduce(&self, group: &Group, values: &mut Buffer, range: Range<usize>) -> Result<()> {

@@ -12,8 +12,8 @@ pub use buffer::{Buffer, View};
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
 pub use rollgraph_kernels::{
-    AdamStep, Cpu, Draw, Heads, LogitGradient, PAGE_TOKENS, Precision, Qkv, Run, RunRows, Softmax,
-    Span, mix,
+    AdamStep, Cpu, Draw, Heads, LogitGradient, MOMENT_BLOCK, MOMENT_BLOCK_WORDS, MomentPlace,
+    PAGE_TOKENS, Precision, Qkv, Run, RunRows, Softmax, Span, mix,
 };
 
 /// A norm over rows as long as `weight`. Its bias, if any, is added apart.
@@ -85,6 +85,8 @@ pub trait Device: Send + Sync {
 
     /// `to += from`.
     fn add(&self, to: &mut Buffer, from: View);
+    /// `values *= factor`.
+    fn scale(&self, values: &mut Buffer, factor: f32);
     /// Adds `bias` to every row of `rows`.
     fn add_bias(&self, rows: &mut Buffer, bias: View);
     /// Adds every row of `rows` to `total`.
@@ -144,6 +146,14 @@ pub trait Device: Send + Sync {
         weights: (&mut Buffer, Range<usize>),
         gradient: (&mut Buffer, Range<usize>),
         moments: &mut Buffer,
+    );
+    /// As [`adamw`](Self::adamw), with moments of 8 bits each.
+    fn adamw_packed(
+        &self,
+        step: AdamStep,
+        weights: (&mut Buffer, Range<usize>),
+        gradient: (&mut Buffer, Range<usize>),
+        moments: (&mut Buffer, MomentPlace),
     );
 
     /// Replaces a range of `values` by its sum over the ranks.

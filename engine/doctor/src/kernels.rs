@@ -2,8 +2,8 @@
 //! remainder and every loop is exercised.
 
 use rollgraph_device::{
-    AdamStep, Buffer, Cpu, Device, Draw, Heads, LogitGradient, Norm, PAGE_TOKENS, Pages, Precision,
-    Qkv, Run, RunRows, Span, mix,
+    AdamStep, Buffer, Cpu, Device, Draw, Heads, LogitGradient, MomentPlace, Norm, PAGE_TOKENS,
+    Pages, Precision, Qkv, Run, RunRows, Span, mix,
 };
 use rollgraph_error::Result;
 
@@ -40,6 +40,8 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
         ("log-probabilities", logprobs, ROUNDING),
         ("sampling", sampling, ROUNDING),
         ("AdamW", adamw, ROUNDING),
+        // A last bit can tip a moment to the next code, which changes one step by a few hundredths.
+        ("AdamW in 8 bits", adamw_packed, 2e-2),
     ];
     let reference = Cpu::portable(precision);
     let run = |(name, case, limit): (&str, Case, f64)| {
@@ -80,6 +82,7 @@ fn sums(device: &dyn Device) -> Outputs {
         let mut total = random(device, 2, cols);
         device.add(&mut x, other.slice(9..other.len()));
         device.add_bias(&mut x, other.slice(3..3 + cols));
+        device.scale(&mut x, 0.7);
         device.add_rows(&mut total, &x);
         let squares = device.sum_of_squares(x.slice(1..x.len()))?;
         buffers.extend([x, total, device.upload(&[squares as f32])]);
@@ -228,15 +231,25 @@ fn adamw(device: &dyn Device) -> Outputs {
     let mut gradient = device.zeros(2600);
     for count in 1..=3 {
         device.add(&mut gradient, random(device, count as usize, 2600).view());
-        let step = AdamStep {
-            lr: 0.1,
-            betas: [0.9, 0.99],
-            epsilon: 0.01,
-            weight_decay: 0.2,
-            count,
-            gradient_scale: 0.7,
-        };
+        let step = adam_step(count);
         device.adamw(step, (&mut weights, 400..2900), (&mut gradient, 30..2530), &mut moments);
     }
     read(device, [&weights, &gradient, &moments])
+}
+
+fn adamw_packed(device: &dyn Device) -> Outputs {
+    let place = MomentPlace { row: 3, col: 70, cols: 100 };
+    let (mut weights, mut moments) = (device.zeros(1000), device.zeros(9 * place.row_words()));
+    let mut gradient = device.zeros(950);
+    for count in 1..=8 {
+        device.add(&mut gradient, random(device, count as usize, 950).view());
+        let (weights, gradient) = ((&mut weights, 40..940), (&mut gradient, 30..930));
+        device.adamw_packed(adam_step(count), weights, gradient, (&mut moments, place));
+    }
+    read(device, [&weights, &gradient])
+}
+
+fn adam_step(count: u64) -> AdamStep {
+    let betas = [0.9, 0.99];
+    AdamStep { lr: 0.1, betas, epsilon: 0.01, weight_decay: 0.2, count, gradient_scale: 0.7 }
 }

@@ -8,6 +8,7 @@
 
 mod activation;
 mod adamw;
+mod adamw_packed;
 mod arena;
 mod attention;
 mod attention_backward;
@@ -27,6 +28,7 @@ mod tests;
 mod tile;
 
 pub use adamw::AdamStep;
+pub use adamw_packed::{MOMENT_BLOCK, MOMENT_BLOCK_WORDS, MomentPlace};
 pub use attention::{Heads, PAGE_TOKENS, Run, Span};
 pub use attention_backward::{Qkv, RunRows};
 pub use logits::{LogitGradient, Softmax};
@@ -38,7 +40,7 @@ pub use simd::Simd;
 
 use pool::Pool;
 
-/// The number format of matrix products. Sums, weights and optimizer state are always f32.
+/// The number format of matrix products. Sums and weights are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     /// Products of f32 values.

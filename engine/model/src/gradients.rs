@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use rollgraph_device::Buffer;
 use rollgraph_error::Result;
-use rollgraph_shape::{Architecture, Part, Region, Unit};
+use rollgraph_shape::{Architecture, Form, Part, Region, Tensor, Unit};
 
 use crate::Mesh;
 
-/// One rank's gradients, by tensor. From ZeRO 2 on, only its replica's share of each.
+/// One rank's gradients, by tensor, less those that are never trained. From ZeRO 2 on, only its
+/// replica's share of each.
 pub(crate) struct Gradients(pub(crate) Vec<Option<Gradient>>);
 
 pub(crate) struct Gradient {
@@ -17,7 +18,7 @@ pub(crate) struct Gradient {
     pub(crate) values: Buffer,
     /// The part of `values` that this rank's optimizer updates.
     pub(crate) updated: Range<usize>,
-    /// The tensor is not being trained, so `values` stay 0.
+    /// The tensor is not being trained now, so `values` stay 0.
     pub(crate) frozen: bool,
 }
 
@@ -31,9 +32,9 @@ impl Gradients {
             };
             Gradient { region, values, updated, frozen: false }
         };
-        let regions =
-            architecture.tensors().iter().map(|t| architecture.region(t, mesh.layout, mesh.rank));
-        Self(regions.map(|region| region.map(of)).collect())
+        let trained =
+            |t: &Tensor| architecture.region(t, mesh.layout, mesh.rank).filter(|_| !t.frozen);
+        Self(architecture.tensors().iter().map(|tensor| trained(tensor).map(of)).collect())
     }
 
     /// Lends `body` the gradients of `unit` to add to. From ZeRO 2 on, they exist in full only
@@ -49,13 +50,10 @@ impl Gradients {
         let mut entries = Vec::new();
         for (index, part, tensor) in architecture.used_by(unit) {
             let kept = rest.find(|(at, _)| *at == index).and_then(|(_, kept)| kept.as_mut());
-            let kept = kept.expect("a stage holds its own units");
-            if kept.frozen {
-                continue;
-            }
+            let Some(kept) = kept.filter(|kept| !kept.frozen) else { continue };
             let mut full = (mesh.layout.zero >= 2).then(|| mesh.device.scratch(kept.region.len()));
             full.iter_mut().for_each(|full| mesh.device.clear(full, 0..kept.region.len()));
-            entries.push(Entry { part, bias: tensor.bias, kept, full });
+            entries.push(Entry { part, form: tensor.form, kept, full });
         }
         let mut gradients = UnitGradients(entries);
         let result = body(&mut gradients)?;
@@ -82,8 +80,7 @@ impl Gradients {
                 1 => device.reduce_scatter(&mesh.dp, values, &mesh.zero_parts(region))?,
                 _ => {}
             }
-            // Every slice has these norms, but each has seen only its own heads.
-            if matches!(tensor.part, Part::QueryNorm | Part::KeyNorm) {
+            if tensor.is_summed_over_slices() {
                 device.all_reduce(&mesh.tp, values, updated.clone())?;
             }
             if architecture.is_tied(tensor) && layout.pp > 1 {
@@ -108,22 +105,22 @@ pub(crate) struct UnitGradients<'a>(Vec<Entry<'a>>);
 
 struct Entry<'a> {
     part: Part,
-    bias: bool,
+    form: Form,
     kept: &'a mut Gradient,
     full: Option<Buffer>,
 }
 
 impl UnitGradients<'_> {
-    fn find(&mut self, part: Part, bias: bool) -> Option<&mut Buffer> {
-        let entry = self.0.iter_mut().find(|entry| (entry.part, entry.bias) == (part, bias))?;
+    pub(crate) fn find(&mut self, part: Part, form: Form) -> Option<&mut Buffer> {
+        let entry = self.0.iter_mut().find(|entry| (entry.part, entry.form) == (part, form))?;
         Some(entry.full.as_mut().unwrap_or(&mut entry.kept.values))
     }
 
     pub(crate) fn weight(&mut self, part: Part) -> Option<&mut Buffer> {
-        self.find(part, false)
+        self.find(part, Form::Weight)
     }
 
     pub(crate) fn bias(&mut self, part: Part) -> Option<&mut Buffer> {
-        self.find(part, true)
+        self.find(part, Form::Bias)
     }
 }

@@ -2,11 +2,11 @@
 
 use rollgraph_device::{Buffer, View};
 use rollgraph_error::Result;
-use rollgraph_shape::Part;
+use rollgraph_shape::{Form, Part};
 
 use crate::Mesh;
 use crate::gradients::UnitGradients;
-use crate::weights::UnitWeights;
+use crate::weights::{Adapter, UnitWeights};
 
 /// The modules of a unit, as functions.
 pub(crate) struct Modules<'a> {
@@ -52,11 +52,28 @@ impl Modules<'_> {
         }
     }
 
-    /// The products of `x` with several weights, without their biases.
+    /// The products of `x` with several weights and their adapters, without their biases.
     pub(crate) fn products<const N: usize>(&self, parts: [Part; N], x: View) -> [Buffer; N] {
-        let weights = parts.map(|part| self.weights.weight(part));
-        let mut ys = self.mesh.device.linear(x.with_cols(weights[0].cols()), &weights).into_iter();
-        parts.map(|_| ys.next().expect("one output for each module"))
+        let (device, adapters) = (self.mesh.device, parts.map(|part| self.weights.adapter(part)));
+        let mut weights = Vec::from(parts.map(|part| self.weights.weight(part)));
+        weights.extend(adapters.iter().flatten().map(|adapter| adapter.a));
+        let mut outputs = device.linear(x.with_cols(weights[0].cols()), &weights).into_iter();
+        let mut ys = parts.map(|_| outputs.next().expect("one output for each module"));
+        for (y, adapter) in ys.iter_mut().zip(adapters) {
+            let Some(Adapter { b, scale, .. }) = adapter else { continue };
+            let mut narrow = outputs.next().expect("one output for each adapter");
+            device.scale(&mut narrow, scale);
+            device.add(y, device.linear(narrow.matrix(b.cols()), &[b])[0].view());
+        }
+        ys
+    }
+
+    /// The gradient of `x aᵀ`, given that of the module's output.
+    fn narrow_gradient(&self, Adapter { b, scale, .. }: Adapter, dy: View) -> Buffer {
+        let mut dnarrow = self.mesh.device.scratch(dy.rows() * b.cols());
+        self.mesh.device.linear_input_gradient(dy, b, &mut dnarrow, false);
+        self.mesh.device.scale(&mut dnarrow, scale);
+        dnarrow
     }
 
     pub(crate) fn linear<const N: usize>(&self, parts: [Part; N], x: &Buffer) -> [Buffer; N] {
@@ -73,6 +90,10 @@ impl Modules<'_> {
             let weight = self.weights.weight(*part);
             let dy = dy.matrix(weight.rows());
             self.mesh.device.linear_input_gradient(dy, weight, &mut dx, index > 0);
+            if let Some(adapter @ Adapter { a, .. }) = self.weights.adapter(*part) {
+                let dnarrow = self.narrow_gradient(adapter, dy);
+                self.mesh.device.linear_input_gradient(dnarrow.matrix(a.rows()), a, &mut dx, true);
+            }
         }
         dx
     }
@@ -90,6 +111,26 @@ impl Modules<'_> {
             if let Some(dweight) = gradients.weight(*part) {
                 self.mesh.device.linear_weight_gradient(dy, x, dweight);
             }
+            self.adapter_gradient(*part, dy, x, gradients);
+        }
+    }
+
+    fn adapter_gradient(&self, part: Part, dy: View, x: View, gradients: &mut UnitGradients) {
+        let Some(adapter @ Adapter { a, scale, owner, .. }) = self.weights.adapter(part) else {
+            return;
+        };
+        let device = self.mesh.device;
+        if let Some(db) = gradients.find(part, Form::AdapterB) {
+            let mut narrow = device.linear(x, &[a]).swap_remove(0);
+            device.scale(&mut narrow, scale);
+            device.linear_weight_gradient(dy, narrow.matrix(a.rows()), db);
+        }
+        if let Some(da) = gradients.find(owner, Form::AdapterA) {
+            device.linear_weight_gradient(
+                self.narrow_gradient(adapter, dy).matrix(a.rows()),
+                x,
+                da,
+            );
         }
     }
 

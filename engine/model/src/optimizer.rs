@@ -2,12 +2,18 @@
 
 use std::sync::Arc;
 
-use rollgraph_device::{AdamStep, Buffer};
+use rollgraph_device::{AdamStep, Buffer, MOMENT_BLOCK, MOMENT_BLOCK_WORDS, MomentPlace};
 use rollgraph_error::Result;
-use rollgraph_shape::{Architecture, Unit};
+use rollgraph_shape::{Architecture, Region, Tensor, Unit};
 
 use crate::gradients::{Gradient, Gradients};
 use crate::{Mesh, Weights};
+
+// The planner counts the moments that the kernels pack.
+const _: () = assert!(
+    MOMENT_BLOCK == rollgraph_shape::MOMENT_BLOCK
+        && MOMENT_BLOCK_WORDS == rollgraph_shape::MOMENT_BLOCK_WORDS
+);
 
 /// The settings of one update.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +33,7 @@ pub struct AdamW {
 /// The gradients and moments of the weights that this rank updates.
 pub struct Optimizer {
     pub(crate) gradients: Gradients,
-    /// For each tensor held, its first moment and then its second.
+    /// For each tensor that has a gradient, its first moment and then its second, or both packed.
     pub(crate) moments: Vec<Arc<Buffer>>,
     pub(crate) updates: u64,
     /// No layer before this one needs a backward pass.
@@ -37,10 +43,17 @@ pub struct Optimizer {
 impl Optimizer {
     /// The state before the first update of `weights`.
     pub fn new(mesh: &Mesh, weights: &Weights) -> Self {
-        let gradients = Gradients::zeros(mesh, &weights.architecture);
-        let held = gradients.0.iter().flatten();
-        let zeros = |held: &Gradient| Arc::new(mesh.device.zeros(2 * held.updated.len()));
-        Self { moments: held.map(zeros).collect(), gradients, updates: 0, first_layer: 0 }
+        let architecture = &weights.architecture;
+        let zeros = |tensor: &Tensor| {
+            let own = updated_region(mesh, architecture, tensor)?;
+            Some(mesh.device.zeros(architecture.moment_words(tensor, &own)))
+        };
+        Self::with_moments(
+            mesh,
+            weights,
+            architecture.tensors().iter().filter_map(zeros).collect(),
+            0,
+        )
     }
 
     pub(crate) fn with_moments(
@@ -63,12 +76,13 @@ impl Optimizer {
         for (gradient, frozen) in self.gradients.0.iter_mut().zip(frozen) {
             gradient.iter_mut().for_each(|gradient| gradient.frozen = *frozen);
         }
-        let trained = architecture.tensors().iter().zip(frozen).find(|(_, frozen)| !**frozen);
-        self.first_layer = match trained.map(|(tensor, _)| tensor.unit) {
-            Some(Unit::Input) => 0,
-            Some(Unit::Layer(layer)) => layer,
-            Some(Unit::Output) | None => architecture.layers(),
-        };
+        let trained = architecture.tensors().iter().zip(frozen).filter(|(_, frozen)| !**frozen);
+        let layers = trained.filter_map(|(tensor, _)| match tensor.unit {
+            Unit::Input => Some(0),
+            Unit::Layer(layer) => Some(layer),
+            Unit::Output => None,
+        });
+        self.first_layer = layers.min().unwrap_or(architecture.layers());
     }
 
     /// Applies and clears the accumulated gradient, and returns its norm before clipping. If that
@@ -98,8 +112,12 @@ impl Optimizer {
             * if max_grad_norm > 0.0 { (max_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
         let step =
             AdamStep { lr, betas, epsilon, weight_decay, count: self.updates, gradient_scale };
-        let held = weights.shards.iter_mut().flatten().zip(self.gradients.0.iter_mut().flatten());
-        for ((shard, gradient), moments) in held.zip(&mut self.moments) {
+        let architecture = &weights.architecture;
+        let all = architecture.tensors().iter().zip(&mut weights.shards).zip(&mut self.gradients.0);
+        let held = all.filter_map(|((tensor, shard), gradient)| {
+            Some((tensor, shard.as_mut()?, gradient.as_mut()?))
+        });
+        for ((tensor, shard, gradient), moments) in held.zip(&mut self.moments) {
             let Gradient { region, values: gradient, updated, frozen: false } = gradient else {
                 continue;
             };
@@ -108,7 +126,13 @@ impl Optimizer {
             let parts = matches!(mesh.layout.zero, 1 | 2).then(|| mesh.zero_parts(region));
             let own = parts.as_ref().map_or(0..values.len(), |parts| parts[mesh.rank.dp].clone());
             let moments = mesh.device.unshare(moments);
-            mesh.device.adamw(step, (values, own), (gradient, updated.clone()), moments);
+            let (own, due) = ((&mut *values, own), (&mut *gradient, updated.clone()));
+            if architecture.has_packed_moments(tensor) {
+                let place = moment_place(&mesh.layout.zero_share(1, region, mesh.rank.dp));
+                mesh.device.adamw_packed(step, own, due, (moments, place));
+            } else {
+                mesh.device.adamw(step, own, due, moments);
+            }
             mesh.device.clear(gradient, 0..updated.start);
             mesh.device.clear(gradient, updated.end..gradient.len());
             if let Some(parts) = parts {
@@ -117,4 +141,18 @@ impl Optimizer {
         }
         Ok(norm)
     }
+}
+
+/// The part of `tensor` that this rank updates, if it has a gradient of it.
+pub(crate) fn updated_region(
+    mesh: &Mesh,
+    architecture: &Architecture,
+    tensor: &Tensor,
+) -> Option<Region> {
+    let region = architecture.region(tensor, mesh.layout, mesh.rank).filter(|_| !tensor.frozen)?;
+    Some(mesh.layout.zero_share(1, &region, mesh.rank.dp))
+}
+
+pub(crate) fn moment_place(Region { rows, cols }: &Region) -> MomentPlace {
+    MomentPlace { row: rows.start, col: cols.start, cols: cols.len() }
 }

@@ -1,5 +1,6 @@
 //! A rank's weights and moments to and from safetensors files. Each stored tensor is named
 //! `KIND FIRST_ROW FIRST_COL NAME`, so any layout can find its own regions in any other's files.
+//! Frozen tensors are left out, and packed moments are stored as the f32 values that they stand for.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -10,15 +11,27 @@ use rollgraph_error::{Error, Result};
 use rollgraph_pretrained::WeightsWriter;
 use rollgraph_shape::{Architecture, Region};
 
+use crate::optimizer::{moment_place, updated_region};
 use crate::{Mesh, Optimizer, Shard, Weights};
 
 const WEIGHT: &str = "weight";
 const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
+/// Rows of moments that are read at once to be packed.
+const PACKED_ROWS: usize = 1024;
 
 /// The part of a model's weights and moments that one rank saves.
 pub struct TrainingState {
     updates: u64,
-    pieces: Vec<(String, Region, Saved)>,
+    pieces: Vec<Piece>,
+}
+
+/// A region of a tensor's weights or of both its moments.
+struct Piece {
+    /// One for each stored tensor that it holds.
+    names: Vec<String>,
+    region: Region,
+    saved: Saved,
+    is_packed: bool,
 }
 
 enum Saved {
@@ -59,11 +72,10 @@ impl Weights {
         let (architecture, layout, rank) = (&self.architecture, mesh.layout, mesh.rank);
         let tensors = architecture.tensors().iter().zip(&self.shards);
         let held = tensors.filter_map(|(tensor, shard)| {
-            Some((tensor, shard.as_ref()?, architecture.region(tensor, layout, rank)?))
+            Some((tensor, shard.as_ref()?, updated_region(mesh, architecture, tensor)?))
         });
         let mut pieces = Vec::new();
-        for (index, (tensor, shard, region)) in held.enumerate() {
-            let own = layout.zero_share(1, &region, rank.dp);
+        for (index, (tensor, shard, own)) in held.enumerate() {
             if own.is_empty()
                 || !architecture.is_first_holder(tensor, layout, rank)
                 || layout.zero == 0 && rank.dp > 0
@@ -71,18 +83,19 @@ impl Weights {
                 continue;
             }
             let start = own.within(&shard.region).rows.start * own.cols.len();
-            let moments = moments.get(index).into_iter();
-            let moments =
-                moments.flat_map(|both| [(MOMENTS[0], both, 0), (MOMENTS[1], both, own.len())]);
-            for (kind, values, start) in [(WEIGHT, &shard.values, start)].into_iter().chain(moments)
-            {
-                let name = format!("{kind} {} {} {}", own.rows.start, own.cols.start, tensor.name);
-                let range = start..start + own.len();
+            let weight = (&[WEIGHT][..], &shard.values, start..start + own.len(), false);
+            let is_packed = architecture.has_packed_moments(tensor);
+            let both =
+                moments.get(index).map(|both| (&MOMENTS[..], both, 0..both.len(), is_packed));
+            for (kinds, values, range, is_packed) in [weight].into_iter().chain(both) {
+                let name =
+                    |kind| format!("{kind} {} {} {}", own.rows.start, own.cols.start, tensor.name);
                 let saved = match mesh.device.is_host() {
                     true => Saved::Shared(Arc::clone(values), range),
                     false => Saved::Copied(mesh.device.read(values.slice(range))?.into_owned()),
                 };
-                pieces.push((name, own.clone(), saved));
+                let names = kinds.iter().map(name).collect();
+                pieces.push(Piece { names, region: own.clone(), saved, is_packed });
             }
         }
         Ok(TrainingState { updates, pieces })
@@ -97,16 +110,27 @@ impl TrainingState {
 
     /// Writes the file and forces it to disk, letting go of each tensor once it is written.
     pub fn write(self, path: &Path) -> Result<()> {
-        let shape = |(name, region, _): &(String, Region, _)| {
-            (name.clone(), vec![region.rows.len(), region.cols.len()])
-        };
-        let mut writer =
-            WeightsWriter::create(path, &self.pieces.iter().map(shape).collect::<Vec<_>>())?;
-        self.pieces.into_iter().try_for_each(|(_, _, saved)| writer.write(saved.values()))?;
+        let mut shapes = Vec::new();
+        for Piece { names, region: Region { rows, cols }, .. } in &self.pieces {
+            shapes.extend(names.iter().map(|name| (name.clone(), vec![rows.len(), cols.len()])));
+        }
+        let mut writer = WeightsWriter::create(path, &shapes)?;
+        for Piece { region, saved, is_packed, .. } in self.pieces {
+            if !is_packed {
+                writer.write(saved.values())?;
+                continue;
+            }
+            let place = moment_place(&region);
+            for moment in 0..MOMENTS.len() {
+                let mut rows = saved.values().chunks(place.row_words());
+                rows.try_for_each(|row| writer.write(&place.unpack(row)[moment]))?;
+            }
+        }
         writer.finish()
     }
 
     /// This rank's weights, at `version`, and its optimizer after `updates`, from all ranks' files.
+    /// The weights lack their frozen tensors.
     pub fn read(
         mesh: &Mesh,
         architecture: &Arc<Architecture>,
@@ -158,21 +182,36 @@ impl TrainingState {
         };
         let (mut shards, mut moments) = (Vec::new(), Vec::new());
         for tensor in architecture.tensors() {
-            let Some(region) = architecture.region(tensor, mesh.layout, mesh.rank) else {
+            let held = architecture.held_region(tensor, mesh.layout, mesh.rank);
+            let Some((held, own)) = held.zip(updated_region(mesh, architecture, tensor)) else {
                 shards.push(None);
                 continue;
             };
-            let [own, held] =
-                [1, 3].map(|stage| mesh.layout.zero_share(stage, &region, mesh.rank.dp));
             let name = &tensor.name;
             let weight = mesh.device.filled(held.len(), |to| fill(WEIGHT, name, &held, to))?;
             shards.push(Some(Shard::new(held, version, weight)));
-            if has_moments {
-                moments.push(mesh.device.filled(2 * own.len(), |both| {
-                    fill(MOMENTS[0], name, &own, &mut both[..own.len()])?;
-                    fill(MOMENTS[1], name, &own, &mut both[own.len()..])
-                })?);
+            if !has_moments {
+                continue;
             }
+            let fill_both = |region: &Region, both: &mut [f32]| {
+                fill(MOMENTS[0], name, region, &mut both[..region.len()])?;
+                fill(MOMENTS[1], name, region, &mut both[region.len()..])
+            };
+            moments.push(mesh.device.filled(architecture.moment_words(tensor, &own), |to| {
+                if !architecture.has_packed_moments(tensor) {
+                    return fill_both(&own, to);
+                }
+                let place = moment_place(&own);
+                let starts = own.rows.clone().step_by(PACKED_ROWS);
+                for (start, to) in starts.zip(to.chunks_mut(PACKED_ROWS * place.row_words())) {
+                    let rows = start..own.rows.end.min(start + PACKED_ROWS);
+                    let band = Region { rows, ..own.clone() };
+                    let mut both = vec![0.0; 2 * band.len()];
+                    fill_both(&band, &mut both)?;
+                    place.pack(both.split_at(band.len()).into(), to);
+                }
+                Ok(())
+            })?);
         }
         Ok((Weights::new(Arc::clone(architecture), shards), moments))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rollgraph_device::{Buffer, Norm, View};
 use rollgraph_error::{Error, Result};
-use rollgraph_shape::{Architecture, Part, Region, Unit};
+use rollgraph_shape::{Architecture, Form, Lora, Part, Region, Unit};
 
 use crate::Mesh;
 
@@ -73,13 +73,24 @@ impl Weights {
         self.shards.iter_mut().flatten().for_each(|shard| shard.version = version);
     }
 
-    /// Moves every value a `share` of the way to that of `other`, which is sharded alike.
+    /// Takes the frozen tensors of `base`, in the same memory, as being at `version`.
+    pub fn take_frozen(&mut self, base: &Self, version: u64) {
+        let shards = self.shards.iter_mut().zip(&base.shards);
+        for (_, (own, base)) in
+            self.architecture.tensors().iter().zip(shards).filter(|t| t.0.frozen)
+        {
+            *own = base.clone().map(|shard| Shard { version, ..shard });
+        }
+    }
+
+    /// Moves every value a `share` of the way to that of `other`, which is sharded alike, and whose
+    /// adapters count as merged.
     pub fn blend(&mut self, mesh: &Mesh, other: &Self, share: f32) -> Result<()> {
-        for (own, theirs) in self.shards.iter_mut().flatten().zip(other.shards.iter().flatten()) {
+        for (index, own) in self.shards.iter_mut().enumerate() {
+            let Some(own) = own else { continue };
             let values = mesh.device.filled(own.region.len(), |blended| {
-                let (own, theirs) =
-                    (mesh.device.read(own.values())?, mesh.device.read(theirs.values())?);
-                for (blended, (own, theirs)) in blended.iter_mut().zip(own.iter().zip(&*theirs)) {
+                let (own, theirs) = (mesh.device.read(own.values())?, other.merged(mesh, index)?);
+                for (blended, (own, theirs)) in blended.iter_mut().zip(own.iter().zip(theirs)) {
                     *blended = (1.0 - share) * own + share * theirs;
                 }
                 Ok::<_, Error>(())
@@ -110,38 +121,65 @@ impl Weights {
     pub(crate) fn unit(&self, mesh: &Mesh, unit: Unit) -> Result<UnitWeights> {
         let mut tensors = Vec::new();
         for (index, part, tensor) in self.architecture.used_by(unit) {
-            let mut shard = self.shards[index].clone().expect("a stage holds its own units");
-            if mesh.layout.zero == 3 {
-                let region = self.architecture.region(tensor, mesh.layout, mesh.rank);
-                let region = region.expect("a stage uses its own units");
-                let (parts, mut values) =
-                    (mesh.zero_parts(&region), mesh.device.scratch(region.len()));
-                let start = parts[mesh.rank.dp].start;
-                mesh.device.copy(shard.values(), &mut values, start, region.cols.len());
-                mesh.device.all_gather(&mesh.dp, &mut values, &parts)?;
-                shard = Shard::new(region, shard.version, values);
-            }
-            tensors.push((part, tensor.bias, shard));
+            tensors.push((part, tensor.form, self.gathered(mesh, index)?));
         }
         let Architecture { norm_epsilon, gpt2, .. } = *self.architecture;
-        Ok(UnitWeights { tensors, norm_epsilon, centred_norms: gpt2 })
+        Ok(UnitWeights {
+            tensors,
+            norm_epsilon,
+            centred_norms: gpt2,
+            lora: self.architecture.lora(),
+        })
+    }
+
+    /// All that this rank computes with of a tensor of its stage.
+    pub(crate) fn gathered(&self, mesh: &Mesh, index: usize) -> Result<Shard> {
+        let shard = self.shards[index].clone().expect("a stage holds its own units");
+        if mesh.layout.zero < 3 {
+            return Ok(shard);
+        }
+        let tensor = &self.architecture.tensors()[index];
+        let region = self.architecture.region(tensor, mesh.layout, mesh.rank);
+        let region = region.expect("a stage uses its own units");
+        let (parts, mut values) = (mesh.zero_parts(&region), mesh.device.scratch(region.len()));
+        mesh.device.copy(shard.values(), &mut values, parts[mesh.rank.dp].start, region.cols.len());
+        mesh.device.all_gather(&mesh.dp, &mut values, &parts)?;
+        Ok(Shard::new(region, shard.version, values))
     }
 }
 
 /// The tensors of one unit, ready to compute with.
 pub(crate) struct UnitWeights {
-    tensors: Vec<(Part, bool, Shard)>,
+    tensors: Vec<(Part, Form, Shard)>,
     norm_epsilon: f32,
     centred_norms: bool,
+    lora: Option<Lora>,
+}
+
+/// What adds `scale · x aᵀ bᵀ` to a linear module.
+#[derive(Clone, Copy)]
+pub(crate) struct Adapter<'a> {
+    pub(crate) a: View<'a>,
+    pub(crate) b: View<'a>,
+    pub(crate) scale: f32,
+    /// The module that `a` belongs to, which is another where several share it.
+    pub(crate) owner: Part,
 }
 
 impl UnitWeights {
-    fn find(&self, part: Part, bias: bool) -> Option<&Shard> {
-        self.tensors.iter().find(|entry| (entry.0, entry.1) == (part, bias)).map(|entry| &entry.2)
+    fn find(&self, part: Part, form: Form) -> Option<&Shard> {
+        self.tensors.iter().find(|entry| (entry.0, entry.1) == (part, form)).map(|entry| &entry.2)
+    }
+
+    pub(crate) fn adapter(&self, part: Part) -> Option<Adapter<'_>> {
+        let scale = self.lora?.scale();
+        let at = self.tensors.iter().position(|own| (own.0, own.1) == (part, Form::AdapterB))?;
+        let (owner, _, a) = self.tensors[..at].iter().rfind(|own| own.1 == Form::AdapterA)?;
+        Some(Adapter { a: a.values(), b: self.tensors[at].2.values(), scale, owner: *owner })
     }
 
     pub(crate) fn has(&self, part: Part) -> bool {
-        self.find(part, false).is_some()
+        self.find(part, Form::Weight).is_some()
     }
 
     pub(crate) fn region(&self, part: Part) -> &Region {
@@ -149,7 +187,7 @@ impl UnitWeights {
     }
 
     fn shard(&self, part: Part) -> &Shard {
-        self.find(part, false).unwrap_or_else(|| panic!("the unit has no {part:?}"))
+        self.find(part, Form::Weight).unwrap_or_else(|| panic!("the unit has no {part:?}"))
     }
 
     pub(crate) fn weight(&self, part: Part) -> View<'_> {
@@ -157,7 +195,7 @@ impl UnitWeights {
     }
 
     pub(crate) fn bias(&self, part: Part) -> Option<View<'_>> {
-        self.find(part, true).map(Shard::values)
+        self.find(part, Form::Bias).map(Shard::values)
     }
 
     pub(crate) fn norm(&self, part: Part) -> Norm<'_> {

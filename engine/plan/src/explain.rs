@@ -65,6 +65,28 @@ impl Plan {
         }
     }
 
+    /// The models that are only partly trained, and those that lie in the memory of others.
+    fn frozen_weights(&self) -> Vec<Vec<String>> {
+        let mut rows = Vec::new();
+        for (index, copy) in self.copies.iter().enumerate().filter(|(_, c)| c.source.is_none()) {
+            let tensors = copy.architecture.tensors();
+            let count = |frozen: bool| -> usize {
+                tensors.iter().filter(|t| t.frozen == frozen).map(|t| t.rows * t.cols).sum()
+            };
+            let lora = copy.architecture.lora().map(|lora| format!("LoRA of rank {}", lora.rank));
+            let (trained, frozen) = (count(false), count(true));
+            let share = (frozen > 0).then(|| format!("{trained} values trained, {frozen} frozen"));
+            let lender =
+                |device: &usize| (0..tensors.len()).find_map(|t| self.lender(index, t, *device));
+            let lender = copy.site.devices.iter().find_map(lender);
+            let lender =
+                lender.map(|at| format!("uses the frozen weights of {}", self.copies[at].model));
+            let notes = Vec::from_iter([lora, share, lender].into_iter().flatten());
+            rows.extend((!notes.is_empty()).then(|| vec![copy.model.clone(), notes.join("; ")]));
+        }
+        rows
+    }
+
     /// The plan for a person to read.
     pub fn to_text(&self) -> String {
         let groups =
@@ -104,6 +126,10 @@ impl Plan {
         text += &format!("\nOne step\n{}", table(steps));
         if !transfers.is_empty() {
             text += &format!("\nColumn transfers, rank to rank\n{}", table(transfers));
+        }
+        let frozen = self.frozen_weights();
+        if !frozen.is_empty() {
+            text += &format!("\nFrozen weights\n{}", table(frozen));
         }
         let header = [
             "device",

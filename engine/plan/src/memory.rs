@@ -9,7 +9,7 @@ use crate::{ModelCopy, Plan};
 /// Bytes on one device.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct DeviceMemory {
-    /// Trained and frozen weights.
+    /// Trained and frozen weights. Those that several models share count once.
     pub weights: usize,
     /// Gradients.
     pub gradients: usize,
@@ -30,10 +30,17 @@ impl Plan {
                 continue;
             };
             let offloads = self.offloads(index);
-            for tensor in copy.architecture.tensors() {
+            for (at, tensor) in copy.architecture.tensors().iter().enumerate() {
                 let Some(region) = copy.architecture.region(tensor, layout, rank) else { continue };
                 let [moment, gradient, held] =
                     [1, 2, 3].map(|stage| layout.zero_share(stage, &region, rank.dp));
+                if self.lender(index, at, device).is_some() {
+                    continue;
+                }
+                if tensor.frozen {
+                    memory.weights += held.bytes();
+                    continue;
+                }
                 if let Some(source) = copy.source {
                     let ModelCopy { architecture, site, .. } = &self.copies[source];
                     let there = site
@@ -47,9 +54,11 @@ impl Plan {
                 memory.weights += held.bytes();
                 let mut idle = held.bytes();
                 if self.is_optimized(index) {
+                    let moments =
+                        copy.architecture.moment_words(tensor, &moment) * size_of::<f32>();
                     memory.gradients += gradient.bytes();
-                    memory.optimizer += 2 * moment.bytes();
-                    idle = gradient.bytes() + 2 * moment.bytes();
+                    memory.optimizer += moments;
+                    idle = gradient.bytes() + moments;
                 }
                 memory.offloaded += if offloads { idle } else { 0 };
             }

@@ -12,20 +12,24 @@ use crate::running::running;
 use crate::{ModelCopy, Node, Pace, Placement, Plan, Task, Work, fit};
 
 impl Plan {
-    /// Plans one step of `graph`. `architecture` is asked only for the models that the step uses.
+    /// Plans one step of `graph`. `open` is asked only for the models that the step uses, and gives
+    /// the name of the pretrained model that each starts from, and its architecture.
     pub fn new(
         graph: &Checked,
         (placement, devices): (&Placement, usize),
-        mut architecture: impl FnMut(&str) -> Result<Arc<Architecture>>,
+        mut open: impl FnMut(&str) -> Result<(String, Arc<Architecture>)>,
     ) -> Result<Self> {
         let (live, dropped) = drop_dead_nodes(graph);
-        let mut architectures = BTreeMap::new();
+        let (mut architectures, mut origins) = (BTreeMap::new(), BTreeMap::new());
         for (model, _) in live.iter().flat_map(|node| node.models()) {
             if !architectures.contains_key(model) {
-                architectures.insert(model.to_owned(), architecture(model)?);
+                let (origin, architecture) = open(model)?;
+                origins.insert(model.to_owned(), origin);
+                architectures.insert(model.to_owned(), architecture);
             }
         }
         live.iter().try_for_each(|node| check_alike(node, &architectures))?;
+        live.iter().try_for_each(|node| check_adapters(node, &architectures, &origins))?;
         let site = &placement.assignment(DEFAULT).site;
         let unplaced = |checked: &CheckedNode| Node {
             checked: checked.clone(),
@@ -44,6 +48,7 @@ impl Plan {
             pacing: Default::default(),
             dropped,
             architectures,
+            origins,
         };
         plan.place(placement)?;
         Ok(plan)
@@ -168,9 +173,12 @@ impl Plan {
             let node = &mut self.nodes[index];
             *(if slot == 0 { &mut node.copy } else { &mut node.second_copy }) = Some(copy);
         }
-        // Trained weights stay where they are; a frozen copy leaves only if all its users agree.
-        for copy in &self.copies {
-            let frozen = copy.trainer.is_none() && copy.source.is_none();
+        // Trained weights stay where they are; a frozen copy leaves only if all its users agree, and
+        // if it does not lie in the memory of one that stays.
+        for (index, copy) in self.copies.iter().enumerate() {
+            let frozen = copy.trainer.is_none()
+                && copy.source.is_none()
+                && self.lenders(index).next().is_none();
             let leaves = frozen && copy.users.iter().all(|user| self.nodes[*user].offload);
             for user in &copy.users {
                 let node = &mut self.nodes[*user];
@@ -261,7 +269,8 @@ fn drop_dead_nodes(graph: &Checked) -> (Vec<&CheckedNode>, Vec<String>) {
 fn check_alike(node: &CheckedNode, models: &BTreeMap<String, Arc<Architecture>>) -> Result<()> {
     let (Some(first), Some((second, _))) = (&node.model, &node.second_model) else { return Ok(()) };
     let shapes = |model: &str| {
-        models[model].tensors().iter().map(|t| (t.unit, t.part, t.bias, t.rows, t.cols))
+        let own = models[model].tensors().iter().filter(|tensor| !tensor.is_adapter());
+        own.map(|t| (t.unit, t.part, t.form, t.rows, t.cols))
     };
     let problem = if first == second {
         format!("names model `{first}` twice")
@@ -273,4 +282,28 @@ fn check_alike(node: &CheckedNode, models: &BTreeMap<String, Arc<Architecture>>)
     Err(Error::input(format!("node `{}` {problem}", node.name))
         .at(&node.place)
         .hint("name two models of one architecture"))
+}
+
+/// A model with adapters keeps the weights of its files, so it can only change places with its like.
+fn check_adapters(
+    node: &CheckedNode,
+    models: &BTreeMap<String, Arc<Architecture>>,
+    origins: &BTreeMap<String, String>,
+) -> Result<()> {
+    let is_adapted = |model: &str| models[model].lora().is_some();
+    let changed = node.models().find(|(model, changes)| *changes && is_adapted(model));
+    let Some((model, _)) = changed.filter(|_| !node.optimizes && node.second_model.is_some())
+    else {
+        return Ok(());
+    };
+    let is_alike = |other: &str| is_adapted(other) && origins[other] == origins[model];
+    if node.models().all(|(other, changes)| changes && is_alike(other)) {
+        return Ok(());
+    }
+    let cause =
+        format!("node `{}` sets the weights of `{model}`, which LoRA keeps frozen", node.name);
+    Err(Error::input(cause).at(&node.place).hint(
+        "set `lora_rank` to 0; with LoRA, a trained model can only be blended into one that no \
+         optimizer trains, or swapped with a trained one of the same source",
+    ))
 }

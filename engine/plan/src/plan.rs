@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rollgraph_graph::CheckedNode;
-use rollgraph_shape::Architecture;
+use rollgraph_shape::{Architecture, Part};
 
 use crate::{Pace, Pacing, Site};
 
@@ -23,6 +23,8 @@ pub struct Plan {
     pub(crate) dropped: Vec<String>,
     /// The architecture of each model that a node uses.
     pub(crate) architectures: BTreeMap<String, Arc<Architecture>>,
+    /// The pretrained model that each starts from.
+    pub(crate) origins: BTreeMap<String, String>,
 }
 
 /// A node of the graph, placed.
@@ -60,7 +62,8 @@ pub struct ModelCopy {
     pub site: Site,
     /// The first node that trains this copy or, if none has an optimizer, that changes it.
     pub trainer: Option<usize>,
-    /// The trained copy that this one is resharded from in each step. With none it is loaded once.
+    /// The trained copy that this one is resharded from in each step. With none it is loaded once,
+    /// as frozen tensors always are.
     pub source: Option<usize>,
     /// The nodes that use it. A resharded copy is freed when they have all run.
     pub users: Vec<usize>,
@@ -125,6 +128,41 @@ impl Plan {
             Some(trainer) => self.nodes[*trainer].offload && self.is_optimized(copy),
             None => source.is_none() && users.iter().all(|user| self.nodes[*user].offload),
         }
+    }
+
+    /// The earlier copies whose frozen tensors `copy` may use in place of its own.
+    pub(crate) fn lenders(&self, copy: usize) -> impl Iterator<Item = usize> {
+        let own = &self.copies[copy];
+        (0..copy).filter(move |lender| {
+            let ModelCopy { model, architecture, site, .. } = &self.copies[*lender];
+            architecture.has_frozen()
+                && self.origins[model] == self.origins[&own.model]
+                && site.overlaps(&own.site)
+        })
+    }
+
+    /// The earlier copy in whose memory on `device` the tensor of this `index` of `copy` lies, if any:
+    /// one that has all of that part frozen, from the same files.
+    pub fn lender(&self, copy: usize, index: usize, device: usize) -> Option<usize> {
+        let held = |copy: usize| {
+            let copy = &self.copies[copy];
+            let (site, tensor) = (&copy.site, copy.architecture.tensors().get(index)?);
+            let region =
+                copy.architecture.held_region(tensor, site.layout, site.rank_of(device)?)?;
+            Some((tensor, region))
+        };
+        let own = &self.copies[copy];
+        let (tensor, region) = held(copy)?;
+        let changes = !tensor.frozen && (own.trainer.is_some() || own.source.is_some());
+        if changes || tensor.part == Part::Head && own.architecture.has_scalars() {
+            return None;
+        }
+        self.lenders(copy).find(|lender| {
+            held(*lender).is_some_and(|(theirs, there)| {
+                let is_within = there.intersect(&region).as_ref() == Some(&region);
+                theirs.frozen && theirs.name == tensor.name && is_within
+            })
+        })
     }
 
     /// The node called `name`.

@@ -17,6 +17,7 @@ use crate::settings::RunFile;
 const RUN_FILE: &str = "run.toml";
 const LOGS: [&str; 3] = ["metrics.jsonl", "rollouts.jsonl", "trace.json"];
 pub(crate) const MODEL: &str = "model";
+pub(crate) const ADAPTER: &str = "adapter";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// Closes the trace after each step, and is overwritten by the next, so the file is always JSON.
 const TRACE_END: &str = "\n]\n";
@@ -53,7 +54,7 @@ impl RunFolder {
                 Error::input(format!("another run is using {name}")).hint("choose another `--out`")
             );
         }
-        let ours = [RUN_FILE, MODEL, CHECKPOINTS]
+        let ours = [RUN_FILE, MODEL, ADAPTER, CHECKPOINTS]
             .iter()
             .chain(&LOGS)
             .chain(&[PAGE, PLAN])

@@ -10,6 +10,7 @@ use rollgraph_pretrained::{Pretrained, Tokenizer};
 use rollgraph_shape::{Architecture, Purpose};
 
 use crate::sources::Sources;
+use crate::tuning::Tuning;
 use crate::{Registry, Settings};
 
 /// All that a run needs, with no weights loaded yet.
@@ -34,7 +35,7 @@ impl Job {
         let devices = settings.devices * settings.launch.as_ref().map_or(1, |launch| launch.size);
         let checked = graph.check(registry.signatures())?;
         let (placement, wanted) = (Placement::colocated(devices), settings.placement.clone());
-        let mut files = BTreeMap::new();
+        let (mut files, tuning) = (BTreeMap::new(), Tuning::of(&graph, settings.seed)?);
         let mut plan = Plan::new(&checked, (&placement, devices), |name| {
             let model = checked.models().iter().find(|model| model.name == name);
             let model = model.expect("a checked node names a declared model");
@@ -49,10 +50,11 @@ impl Job {
                 Role::Reward => Purpose::Reward(model.outputs),
                 _ => Purpose::Language,
             };
-            let architecture = Architecture::from_config(found.config(), purpose)
+            let mut architecture = Architecture::from_config(found.config(), purpose)
                 .map_err(|error| error.context(format!("model {source}")))?;
+            tuning.apply(&checked, name, &mut architecture)?;
             files.insert(name.to_owned(), found);
-            Ok(Arc::new(architecture))
+            Ok((source.clone(), Arc::new(architecture)))
         })?;
         ["steps", "save_every"].iter().try_for_each(|param| count(&graph, param).map(drop))?;
         plan.set_pacing(pacing(&graph)?)?;

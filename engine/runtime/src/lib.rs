@@ -33,6 +33,7 @@ mod session;
 mod settings;
 mod sources;
 mod table;
+mod tuning;
 mod worker;
 
 pub use bench::Measured;

@@ -43,8 +43,8 @@ pub(crate) enum Command {
     EndStep { step: u64 },
     /// Start writing this device's part of a checkpoint in the background.
     Save { folder: PathBuf },
-    /// Write a trained copy as a Hugging Face folder.
-    Export { copy: usize, folder: PathBuf },
+    /// Write a trained copy as a Hugging Face folder, and its adapters as another.
+    Export { copy: usize, model: PathBuf, adapter: Option<PathBuf> },
     /// Sample a reply to each prompt from a trained copy.
     Sample { copy: usize, prompts: Vec<Vec<u32>>, tokens: usize },
     /// Put a trained copy back as it was before training.

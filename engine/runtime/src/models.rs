@@ -8,6 +8,8 @@ use rollgraph_model::{Frozen, Idle, Mesh, Offload, Optimizer, Weights};
 #[derive(Default)]
 pub(crate) struct Held {
     pub(crate) weights: Option<Weights>,
+    /// The tensors that never change and never leave: frozen ones, and those in other copies' memory.
+    pub(crate) base: Option<Weights>,
     pub(crate) optimizer: Option<Optimizer>,
     parked_weights: Option<Offload<Frozen>>,
     parked_optimizer: Option<Offload<Idle>>,

@@ -17,6 +17,7 @@ use crate::messages::RANKS_TAG;
 
 /// This device's weights at `to`, made from those at `from`, of which it has `held`. Every device of
 /// both sites calls this. Returns them, if it is one of `to`, and the bytes that it received.
+/// They lack their frozen tensors.
 pub fn reshard(
     (transport, processor): (&Arc<dyn Transport>, &dyn Device),
     architecture: &Arc<Architecture>,
@@ -35,6 +36,7 @@ pub fn reshard(
         let pieces = &moves[first..moves.partition_point(|piece| piece.tensor <= index)];
         let needed =
             to.rank_of(device).and_then(|rank| architecture.held_region(tensor, to.layout, rank));
+        let needed = needed.filter(|_| !tensor.frozen);
         let own = held.and_then(|weights| weights.shard(index));
         let transfer = Transfer { transport, processor, devices: &devices, pieces, own, version };
         shards.push(

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rollgraph_error::{Error, Result};
-use rollgraph_shape::Head;
 
 use crate::checkpoint::{Checkpoint, Saver};
 use crate::columns::Cell;
 use crate::crew::Crew;
 use crate::evaluation::Evaluator;
-use crate::folder::{MODEL, RunFolder, publish};
+use crate::folder::{ADAPTER, MODEL, RunFolder, publish};
 use crate::messages::Command;
 use crate::reporting::Reporting;
 use crate::rollouts::Recorder;
@@ -229,12 +228,22 @@ fn finish(
     let Some(copy) = job.main_copy().filter(|copy| job.plan.copies[*copy].trainer.is_some()) else {
         return Ok(Summary::default());
     };
-    let model = folder.path.join(MODEL);
-    let partial = model.with_extension("partial");
-    let _ = fs::remove_dir_all(&partial);
-    session.all(&Command::Export { copy, folder: partial.clone() })?;
-    let generates = !matches!(job.plan.copies[copy].architecture.head, Head::Scalars { .. });
+    let architecture = &job.plan.copies[copy].architecture;
+    let [model, adapter] = [MODEL, ADAPTER].map(|name| folder.path.join(name));
+    let [partial, adapter_partial] = [&model, &adapter].map(|whole| {
+        let partial = whole.with_extension("partial");
+        let _ = fs::remove_dir_all(&partial);
+        partial
+    });
+    let adapter_partial = architecture.lora().map(|_| adapter_partial);
+    session.all(&Command::Export {
+        copy,
+        model: partial.clone(),
+        adapter: adapter_partial.clone(),
+    })?;
+    let generates = !architecture.has_scalars();
     reporting.write_card(&partial, generates)?;
+    adapter_partial.map_or(Ok(()), |partial| publish(&partial, &adapter))?;
     publish(&partial, &model)?;
     let mut summary = Summary { model: Some(model), examples: Vec::new() };
     if shown.is_empty() || !generates {

@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::Receiver;
 use rollgraph_comm::{Group, Transport};
 use rollgraph_error::{Error, Result};
-use rollgraph_model::{Mesh, Optimizer, Request, Sampling, Weights, export, generate};
-use rollgraph_plan::{Action, Site, Work};
+use rollgraph_model::{
+    Mesh, Optimizer, Request, Sampling, Weights, export, export_adapters, generate,
+};
+use rollgraph_plan::{Action, ModelCopy, Site, Work};
 
 use crate::aside::Aside;
 use crate::checkpoint::{Checkpoint, Snapshot};
@@ -57,9 +59,25 @@ impl Device {
         ))
     }
 
-    fn load(&self, mesh: &Mesh, copy: usize) -> Result<Weights> {
-        let copy = &self.job.plan.copies[copy];
-        Weights::load(mesh, &copy.architecture, &self.job.files[&copy.model])
+    /// This device's part of the [`base`](Held::base) of a copy, which follows those that are `held`.
+    fn load_base(&self, mesh: &Mesh, index: usize, held: &[Held]) -> Result<Weights> {
+        let (plan, device) = (&self.job.plan, self.transport.device());
+        let ModelCopy { architecture, model, .. } = &plan.copies[index];
+        let borrow = |(at, tensor)| {
+            let lent = held[plan.lender(index, at, device)?].base.as_ref()?.shard(at)?;
+            Some(lent.view(architecture.held_region(tensor, mesh.layout, mesh.rank)?))
+        };
+        let borrowed = architecture.tensors().iter().enumerate().map(borrow).collect();
+        Weights::new(Arc::clone(architecture), borrowed).completed(
+            mesh,
+            &self.job.files[model],
+            |tensor| tensor.frozen,
+        )
+    }
+
+    /// A copy as it is before training.
+    fn load(&self, mesh: &Mesh, copy: usize, base: &Weights) -> Result<Weights> {
+        base.completed(mesh, &self.job.files[&self.job.plan.copies[copy].model], |_| true)
     }
 }
 
@@ -128,14 +146,18 @@ impl Worker {
                 ];
             }
             Command::Save { folder } => self.save(folder)?,
-            Command::Export { copy, folder } => self.export(copy, &folder)?,
+            Command::Export { copy, model, adapter } => {
+                self.export(copy, &model, adapter.as_deref())?
+            }
             Command::Sample { copy, prompts, tokens } => {
                 outcome.replies = self.sample(copy, &prompts, tokens)?
             }
             Command::Reset { copy } => {
-                self.held[copy] = Held::default();
-                if let Some(mesh) = self.device.mesh(&self.device.job.plan.copies[copy].site) {
-                    self.held[copy].weights = Some(self.device.load(&mesh, copy)?);
+                let base = std::mem::take(&mut self.held[copy]).base;
+                let mesh = self.device.mesh(&self.device.job.plan.copies[copy].site);
+                if let Some((mesh, base)) = mesh.zip(base) {
+                    self.held[copy].weights = Some(self.device.load(&mesh, copy, &base)?);
+                    self.held[copy].base = Some(base);
                 }
             }
         }
@@ -173,12 +195,22 @@ impl Worker {
                 operator.restore(state)?;
             }
         }
-        for ((index, copy), held) in plan.copies.iter().enumerate().zip(held) {
-            let (Some(mesh), None) = (device.mesh(&copy.site), copy.source) else { continue };
+        for (index, copy) in plan.copies.iter().enumerate() {
+            let Some(mesh) = device.mesh(&copy.site) else { continue };
+            let (base, held) = (device.load_base(&mesh, index, held)?, &mut held[index]);
+            let base = held.base.insert(base);
+            if copy.source.is_some() {
+                continue;
+            }
             let (weights, optimizer) = match checkpoint.filter(|_| copy.trainer.is_some()) {
-                Some(checkpoint) => checkpoint.load(&mesh, copy, plan.is_optimized(index))?,
+                Some(checkpoint) => {
+                    let (mut weights, optimizer) =
+                        checkpoint.load(&mesh, copy, plan.is_optimized(index))?;
+                    weights.take_frozen(base, checkpoint.step());
+                    (weights, optimizer)
+                }
                 None => {
-                    let weights = device.load(&mesh, index)?;
+                    let weights = device.load(&mesh, index, base)?;
                     let optimizer =
                         plan.is_optimized(index).then(|| Optimizer::new(&mesh, &weights));
                     (weights, optimizer)
@@ -281,8 +313,11 @@ impl Worker {
         // A copy that lasts makes room for its successor.
         self.held[index].weights = None;
         let from = (&job.plan.copies[source].site, self.held[source].weights.as_ref());
-        let (weights, bytes) =
+        let (mut weights, bytes) =
             reshard((transport, &**processor), &copy.architecture, from, &copy.site, version)?;
+        if let Some((weights, base)) = weights.as_mut().zip(self.held[index].base.as_ref()) {
+            weights.take_frozen(base, version);
+        }
         self.held[index].weights = weights;
         Ok(bytes)
     }
@@ -321,12 +356,12 @@ impl Worker {
             .map_err(Error::run)
     }
 
-    fn export(&self, index: usize, folder: &Path) -> Result<()> {
+    fn export(&self, index: usize, model: &Path, adapter: Option<&Path>) -> Result<()> {
         let (job, copy) = (&self.device.job, &self.device.job.plan.copies[index]);
-        match self.device.mesh(&copy.site).zip(self.held[index].weights.as_ref()) {
-            Some((mesh, weights)) => export(&mesh, weights, &job.files[&copy.model], folder),
-            None => Ok(()),
-        }
+        let here = self.device.mesh(&copy.site).zip(self.held[index].weights.as_ref());
+        let (Some((mesh, weights)), files) = (here, &job.files[&copy.model]) else { return Ok(()) };
+        adapter.map_or(Ok(()), |folder| export_adapters(&mesh, weights, files, folder))?;
+        export(&mesh, weights, files, model)
     }
 
     fn sample(&self, index: usize, prompts: &[Vec<u32>], tokens: usize) -> Result<Vec<Vec<u32>>> {

@@ -6,6 +6,7 @@ use std::f64::consts::TAU;
 use rollgraph_error::{Error, Result};
 use serde_json::Value;
 
+use crate::Lora;
 use crate::tensors::Catalogue;
 
 const SUPPORTED: &str = "llama, mistral, qwen2, qwen3 and gpt2";
@@ -42,6 +43,9 @@ pub struct Architecture {
     pub head: Head,
     /// The token that a classifier skips at the end of a text.
     pub padding: Option<u32>,
+    pub(crate) lora: Option<Lora>,
+    pub(crate) packs_moments: bool,
+    pub(crate) has_frozen: bool,
     pub(crate) qkv_bias: bool,
     pub(crate) out_bias: bool,
     pub(crate) ffn_bias: bool,
@@ -101,6 +105,11 @@ impl Architecture {
         Ok(architecture)
     }
 
+    /// Whether its head gives a few numbers, not the vocabulary's logits.
+    pub fn has_scalars(&self) -> bool {
+        matches!(self.head, Head::Scalars { .. })
+    }
+
     /// Transformer layers.
     pub fn layers(&self) -> usize {
         self.windows.len()
@@ -135,6 +144,9 @@ fn gpt2(config: Config) -> Result<Architecture> {
         out_bias: true,
         ffn_bias: true,
         qk_norm: false,
+        lora: None,
+        packs_moments: false,
+        has_frozen: false,
         catalogue: Catalogue::default(),
     })
 }
@@ -172,6 +184,9 @@ fn llama(config: Config, family: &str) -> Result<Architecture> {
         out_bias: attention_bias,
         ffn_bias: family == "llama" && config.flag("mlp_bias", false)?,
         qk_norm: family == "qwen3",
+        lora: None,
+        packs_moments: false,
+        has_frozen: false,
         catalogue: Catalogue::default(),
     })
 }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::ops::Range;
 
-use crate::{Architecture, Head, Part, Region, Tensor, Unit};
+use crate::{Architecture, Form, Head, Part, Region, Tensor, Unit};
 
 /// Degrees of parallelism. Their product is the number of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,6 +78,18 @@ impl Display for Layout {
     }
 }
 
+impl Tensor {
+    /// Whether every tensor-parallel slice has all of it, but sees only a part of its gradient.
+    pub fn is_summed_over_slices(&self) -> bool {
+        let closes_block = matches!(self.part, Part::AttentionOut | Part::Down);
+        match self.form {
+            Form::AdapterA => !closes_block,
+            Form::AdapterB => closes_block,
+            Form::Weight | Form::Bias => matches!(self.part, Part::QueryNorm | Part::KeyNorm),
+        }
+    }
+}
+
 impl Architecture {
     /// The largest tensor-parallel degree: a key and value head is never split or copied.
     pub fn tp_max(&self) -> usize {
@@ -108,12 +120,14 @@ impl Architecture {
             heads.start * width..heads.end * width
         };
         let (mut rows, mut cols) = (0..tensor.rows, 0..tensor.cols);
+        let has_outputs = tensor.form != Form::AdapterA;
+        let has_inputs = matches!(tensor.form, Form::Weight | Form::AdapterA);
         match tensor.part {
-            Part::Query | Part::Key | Part::Value => rows = by_heads(tensor.rows),
-            Part::AttentionOut if !tensor.bias => cols = by_heads(tensor.cols),
-            Part::Embedding | Part::Gate | Part::Up => rows = even(tensor.rows),
+            Part::Query | Part::Key | Part::Value if has_outputs => rows = by_heads(tensor.rows),
+            Part::AttentionOut if has_inputs => cols = by_heads(tensor.cols),
+            Part::Embedding | Part::Gate | Part::Up if has_outputs => rows = even(tensor.rows),
             Part::Head if matches!(self.head, Head::Vocabulary { .. }) => rows = even(tensor.rows),
-            Part::Down if !tensor.bias => cols = even(tensor.cols),
+            Part::Down if has_inputs => cols = even(tensor.cols),
             _ => {}
         }
         used.then_some(Region { rows, cols })

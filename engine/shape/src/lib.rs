@@ -5,8 +5,11 @@ mod config;
 mod layout;
 mod region;
 mod tensors;
+mod trainable;
+mod training;
 
 pub use config::{Architecture, Head, Purpose};
 pub use layout::{Layout, Rank, even_share};
 pub use region::Region;
-pub use tensors::{Part, Stored, Tensor, Unit};
+pub use tensors::{Form, Part, Stored, Tensor, Unit};
+pub use training::{Lora, MOMENT_BLOCK, MOMENT_BLOCK_WORDS};

@@ -36,6 +36,19 @@ pub enum Part {
     Head,
 }
 
+/// Which of its module's tensors one is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// The weight.
+    Weight,
+    /// The bias.
+    Bias,
+    /// The factor of a low-rank adapter that reads the module's input.
+    AdapterA,
+    /// The factor that gives its output.
+    AdapterB,
+}
+
 /// One parameter.
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -45,8 +58,11 @@ pub struct Tensor {
     pub unit: Unit,
     /// Its module.
     pub part: Part,
-    /// It is the module's bias, not its weight.
-    pub bias: bool,
+    /// Which of the module's tensors it is.
+    pub form: Form,
+    /// It stays as in its files while the rest is trained, so it has no gradient and no moments, and
+    /// is neither resharded nor saved.
+    pub frozen: bool,
     /// Outputs.
     pub rows: usize,
     /// Inputs, or 1.
@@ -68,12 +84,13 @@ pub struct Stored {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Catalogue {
-    tensors: Vec<Tensor>,
+    pub(crate) tensors: Vec<Tensor>,
     stored: Vec<Stored>,
+    adapters: Vec<Stored>,
 }
 
 impl Architecture {
-    /// Every parameter, in the order of use. A tied embedding is listed once.
+    /// Every parameter, in the order of use, and then the adapters. A tied embedding is listed once.
     pub fn tensors(&self) -> &[Tensor] {
         &self.catalogue.tensors
     }
@@ -81,6 +98,11 @@ impl Architecture {
     /// The tensors of a checkpoint of this model.
     pub fn stored(&self) -> &[Stored] {
         &self.catalogue.stored
+    }
+
+    /// The adapters' tensors, under the names that PEFT gives them within a model.
+    pub fn stored_adapters(&self) -> &[Stored] {
+        &self.catalogue.adapters
     }
 
     /// The tensors that `unit` computes with, each with its index and its part there.
@@ -163,6 +185,41 @@ impl Catalogue {
         catalogue
     }
 
+    /// Gives each linear module of the layers an adapter. Modules that are stored as one share an A,
+    /// which belongs to the first of them.
+    pub(crate) fn adapt(&mut self, rank: usize) {
+        for Stored { name, tensors, shape, .. } in &self.stored {
+            let first = self.tensors[tensors[0]].clone();
+            let (Unit::Layer(_), [_, _], Some(module)) =
+                (first.unit, &shape[..], name.strip_suffix(".weight"))
+            else {
+                continue;
+            };
+            let [a, b] = ["A", "B"].map(|factor| format!("{module}.lora_{factor}.weight"));
+            let (at, cols) = (self.tensors.len(), first.cols);
+            self.tensors.push(Tensor {
+                name: a.clone(),
+                form: Form::AdapterA,
+                rows: rank,
+                ..first
+            });
+            for index in tensors {
+                let weight = self.tensors[*index].clone();
+                let name = weight.name.replacen(name, &b, 1);
+                self.tensors.push(Tensor { name, form: Form::AdapterB, cols: rank, ..weight });
+            }
+            let rows = tensors.iter().map(|index| self.tensors[*index].rows).sum();
+            let factors =
+                [(a, at..at + 1, [rank, cols]), (b, at + 1..self.tensors.len(), [rows, rank])];
+            self.adapters.extend(factors.map(|(name, tensors, shape)| Stored {
+                name,
+                tensors: tensors.collect(),
+                transposed: false,
+                shape: shape.into(),
+            }));
+        }
+    }
+
     /// Adds a stored tensor of `parts`, each with its rows. No `cols` means a vector.
     fn add(
         &mut self,
@@ -177,7 +234,8 @@ impl Catalogue {
             name: if parts.len() > 1 { format!("{name}[{part:?}]") } else { name.clone() },
             unit,
             part,
-            bias: name.ends_with(".bias"),
+            form: if name.ends_with(".bias") { Form::Bias } else { Form::Weight },
+            frozen: false,
             rows,
             cols: cols.unwrap_or(1),
         }));

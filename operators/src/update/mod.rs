@@ -4,7 +4,6 @@ mod formulas;
 mod loss;
 mod policy;
 mod terms;
-mod trainable;
 
 use rollgraph_error::{Error, Result};
 use rollgraph_graph::{Key, Kind, Level, Role, Signature, Spread};
@@ -85,7 +84,7 @@ impl Update {
         if let Some(lr) = args.expr("lr")?.constant() {
             check_lr(lr).map_err(|error| error.at(args.place("lr")))?;
         }
-        let frozen = trainable::frozen(args.text("trainable")?, setup.architecture()?);
+        let frozen = setup.architecture()?.frozen_by(args.text("trainable")?);
         Ok(Self {
             objective: Objective::new(args, Outputs::new(setup)?)?,
             frozen: frozen.map_err(|error| error.at(args.place("trainable")))?,

@@ -1,0 +1,172 @@
+//! Weights as Hugging Face folders: the whole model, or its adapters as PEFT keeps them. The first
+//! rank writes, and holds a few rows of a tensor at a time.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::ops::Range;
+use std::path::Path;
+
+use rollgraph_error::{Error, Result};
+use rollgraph_pretrained::{Pretrained, WeightsWriter};
+use rollgraph_shape::{Architecture, Head, Part, Region, Stored};
+use serde_json::{Value, json};
+
+use crate::adapters::merge;
+use crate::pretrained::transpose;
+use crate::{Mesh, Weights};
+
+const BAND_VALUES: usize = 1 << 22;
+
+/// Writes the model as a Hugging Face folder, in f32, with the config and tokenizer of `original`
+/// and with any adapters merged in. Every rank of the mesh calls this.
+pub fn export(mesh: &Mesh, weights: &Weights, original: &Pretrained, folder: &Path) -> Result<()> {
+    if mesh.all.rank() == 0 {
+        write_json(folder, "config.json", &config(&weights.architecture, original))?;
+        original.copy_tokenizer_files(folder)?;
+    }
+    let stored = Vec::from_iter(weights.architecture.stored());
+    write_tensors(mesh, weights, ("", &stored), &folder.join("model.safetensors"))
+}
+
+/// Writes the model's adapters, and a scalar head, as a folder that PEFT loads onto `original`.
+/// Every rank of the mesh calls this.
+pub fn export_adapters(
+    mesh: &Mesh,
+    weights: &Weights,
+    original: &Pretrained,
+    folder: &Path,
+) -> Result<()> {
+    let architecture = &weights.architecture;
+    let lora = architecture.lora().ok_or_else(|| Error::run("the model has no adapters"))?;
+    let has_scalars = architecture.has_scalars();
+    if mesh.all.rank() == 0 {
+        let names = architecture.stored_adapters().iter();
+        let modules = BTreeSet::from_iter(names.filter_map(|own| own.name.rsplit('.').nth(2)));
+        let is_whole = lora.alpha.fract() == 0.0;
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": if has_scalars { "SEQ_CLS" } else { "CAUSAL_LM" },
+            "base_model_name_or_path": original.name(),
+            "r": lora.rank,
+            "lora_alpha": if is_whole { json!(lora.alpha as u64) } else { json!(lora.alpha) },
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": modules,
+            "modules_to_save": has_scalars.then_some(["score"]),
+            "fan_in_fan_out": architecture.gpt2,
+            "inference_mode": true,
+        });
+        write_json(folder, "adapter_config.json", &config)?;
+    }
+    let is_head = |own: &&Stored| architecture.tensors()[own.tensors[0]].part == Part::Head;
+    let head = architecture.stored().iter().filter(|own| has_scalars && is_head(own));
+    let stored = Vec::from_iter(architecture.stored_adapters().iter().chain(head));
+    let path = folder.join("adapter_model.safetensors");
+    write_tensors(mesh, weights, ("base_model.model.", &stored), &path)
+}
+
+fn write_tensors(
+    mesh: &Mesh,
+    weights: &Weights,
+    (prefix, stored): (&str, &[&Stored]),
+    path: &Path,
+) -> Result<()> {
+    let shape = |own: &&Stored| (format!("{prefix}{}", own.name), own.shape.clone());
+    let create = || WeightsWriter::create(path, &Vec::from_iter(stored.iter().map(shape)));
+    let mut writer = (mesh.all.rank() == 0).then(create).transpose()?;
+    let mut write = |values: &[f32]| writer.as_mut().map_or(Ok(()), |to| to.write(values));
+    let tensors = weights.architecture.tensors();
+    for stored in stored {
+        let (mut whole, cols) = (Vec::new(), tensors[stored.tensors[0]].cols);
+        let band = (BAND_VALUES / cols).max(1);
+        for index in stored.tensors.iter().copied() {
+            for first in (0..tensors[index].rows).step_by(band) {
+                let rows = first..tensors[index].rows.min(first + band);
+                let values = collect_merged(mesh, weights, index, rows)?;
+                match stored.transposed {
+                    true => whole.extend(values),
+                    false => write(&values)?,
+                }
+                // Holds the senders back, or the whole model would pile up in the writer's mailbox.
+                mesh.all.max(0.0)?;
+            }
+        }
+        let mut flipped = vec![0.0; whole.len()];
+        transpose(&whole, cols, &mut flipped);
+        write(&flipped)?;
+    }
+    writer.map_or(Ok(()), WeightsWriter::finish)
+}
+
+/// As [`collect`], with the tensor's adapter added.
+fn collect_merged(
+    mesh: &Mesh,
+    weights: &Weights,
+    index: usize,
+    rows: Range<usize>,
+) -> Result<Vec<f32>> {
+    let architecture = &weights.architecture;
+    let mut values = collect(mesh, weights, index, rows.clone())?;
+    if let Some((lora, [a, b])) = architecture.lora().zip(architecture.adapter_of(index)) {
+        let a = collect(mesh, weights, a, 0..lora.rank)?;
+        merge(lora, [&a, &collect(mesh, weights, b, rows)?], &mut values)?;
+    }
+    Ok(values)
+}
+
+/// Whole `rows` of a tensor on the first rank, and nothing on the others.
+fn collect(mesh: &Mesh, weights: &Weights, index: usize, rows: Range<usize>) -> Result<Vec<f32>> {
+    let (architecture, layout) = (&weights.architecture, mesh.layout);
+    let tensor = &architecture.tensors()[index];
+    let wanted = Region { rows, cols: 0..tensor.cols };
+    let sent_by = |from: usize| {
+        let rank = layout.rank(from);
+        let sends = architecture.is_first_holder(tensor, layout, rank)
+            && (layout.zero == 3 || rank.dp == 0);
+        architecture.held_region(tensor, layout, rank).filter(|_| sends)?.intersect(&wanted)
+    };
+    if let (Some(region), Some(shard)) = (sent_by(mesh.all.rank()), weights.shard(index)) {
+        mesh.all.send(0, &mesh.device.read(shard.view(region).values())?)?;
+    }
+    if mesh.all.rank() != 0 {
+        return Ok(Vec::new());
+    }
+    let mut values = vec![0.0; wanted.len()];
+    for from in 0..layout.ranks() {
+        let Some(Region { rows, cols }) = sent_by(from).map(|sent| sent.within(&wanted)) else {
+            continue;
+        };
+        let received = mesh.all.receive(from, rows.len() * cols.len())?;
+        for (row, received) in rows.zip(received.chunks_exact(cols.len())) {
+            values[row * tensor.cols..][cols.clone()].copy_from_slice(received);
+        }
+    }
+    Ok(values)
+}
+
+fn write_json(folder: &Path, name: &str, value: &Value) -> Result<()> {
+    fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;
+    let path = folder.join(name);
+    fs::write(&path, format!("{value:#}\n")).map_err(|error| Error::writing(&path, error))
+}
+
+fn config(architecture: &Architecture, original: &Pretrained) -> Value {
+    let mut config = original.config().clone();
+    config["dtype"] = "float32".into();
+    config["torch_dtype"] = "float32".into();
+    if let Head::Scalars { fresh: true, outputs } = architecture.head {
+        let class = config["architectures"][0].as_str().unwrap_or_default();
+        let family = class.trim_end_matches("ForCausalLM").trim_end_matches("LMHeadModel");
+        config["architectures"] = vec![format!("{family}ForSequenceClassification")].into();
+        let labels = || (0..outputs).map(|index| (index, format!("LABEL_{index}")));
+        config["id2label"] = labels().map(|(index, label)| (index.to_string(), label)).collect();
+        config["label2id"] = labels().map(|(index, label)| (label, index)).collect();
+        config["problem_type"] = "regression".into();
+        // An older config may count labels that the language model never had.
+        config
+            .as_object_mut()
+            .into_iter()
+            .for_each(|keys| keys.retain(|key, _| !key.ends_with("num_labels")));
+    }
+    config
+}

@@ -1,0 +1,77 @@
+//! Which of a model's weights a graph trains, and in how much memory.
+
+use rollgraph_error::{Error, Result};
+use rollgraph_graph::{Checked, Graph, Value};
+use rollgraph_shape::{Architecture, Lora};
+
+const RANK_MAX: i64 = 4096;
+/// Large, so that a learning rate that suits the whole model suits its adapters too.
+const ALPHA: f64 = 512.0;
+
+/// What the params `lora_rank`, `lora_alpha` and `optimizer_bits` ask of every model with an optimizer.
+pub(crate) struct Tuning {
+    lora: Option<Lora>,
+    packs_moments: bool,
+}
+
+impl Tuning {
+    pub(crate) fn of(graph: &Graph, seed: u64) -> Result<Self> {
+        let param =
+            |name: &str| graph.params().iter().find(|own| own.name == name).map(|own| &own.value);
+        let rank = match param("lora_rank") {
+            None => 0,
+            Some(Value::Integer(rank @ 0..=RANK_MAX)) => *rank as usize,
+            Some(other) => {
+                let hint =
+                    format!("it must be a whole number from 1 to {RANK_MAX}, or 0 for no LoRA");
+                return Err(Error::input(format!("`lora_rank` is {other}")).hint(hint));
+            }
+        };
+        let alpha = match param("lora_alpha") {
+            None => ALPHA,
+            Some(Value::Integer(alpha @ 1..=1_000_000)) => *alpha as f64,
+            Some(Value::Float(alpha)) if *alpha > 0.0 && *alpha <= 1e6 => *alpha,
+            Some(other) => {
+                return Err(Error::input(format!("`lora_alpha` is {other}"))
+                    .hint("it must be a number above 0, and at most a million"));
+            }
+        };
+        let packs_moments = match param("optimizer_bits") {
+            None | Some(Value::Integer(32)) => false,
+            Some(Value::Integer(8)) => true,
+            Some(other) => {
+                return Err(
+                    Error::input(format!("`optimizer_bits` is {other}")).hint("it must be 32 or 8")
+                );
+            }
+        };
+        Ok(Self { lora: (rank > 0).then_some(Lora { rank, alpha, seed }), packs_moments })
+    }
+
+    /// Makes `architecture` that of `model` as `graph` trains it.
+    pub(crate) fn apply(
+        &self,
+        graph: &Checked,
+        model: &str,
+        architecture: &mut Architecture,
+    ) -> Result<()> {
+        let changers = || graph.nodes().iter().filter(|node| node.changes(model));
+        if !changers().any(|node| node.optimizes) {
+            return Ok(());
+        }
+        self.lora.into_iter().for_each(|lora| architecture.adapt(lora));
+        if self.packs_moments {
+            architecture.pack_moments();
+        }
+        // A tensor is frozen for good if the `trainable` of every node that changes the model omits it.
+        let mut frozen = vec![true; architecture.tensors().len()];
+        for node in changers() {
+            let Ok(spec) = node.args.text("trainable") else { return Ok(()) };
+            let own =
+                architecture.frozen_by(spec).map_err(|e| e.at(node.args.place("trainable")))?;
+            frozen.iter_mut().zip(own).for_each(|(frozen, own)| *frozen &= own);
+        }
+        architecture.freeze(&frozen);
+        Ok(())
+    }
+}
