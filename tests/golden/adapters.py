@@ -18,7 +18,7 @@ from peft import PeftModel
 from reference import Run, clipped, group_advantages, k3, load, logprobs
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, logging
 
 TINY = [f"tests/fixtures/models/{name}" for name in ["llama", "qwen2", "qwen3", "gpt2"]]
 COMMON = "--precision f32 --set lora_rank=5 --set lora_alpha=24 --set lr=1e-3 --set max_grad_norm=0"
@@ -112,6 +112,8 @@ def main() -> None:
     parser.add_argument("rollgraph")
     parser.add_argument("models", nargs="*", default=TINY)
     arguments, failed = parser.parse_args(), False
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     for name in arguments.models:
         for check in [check_policy, check_rater]:
             with tempfile.TemporaryDirectory() as folder:
