@@ -6,7 +6,7 @@ use rollgraph_model::{hidden_states, score};
 use rollgraph_runtime::{Context, Operator, Registry, Sequence, Setup};
 
 use crate::outputs::{NAMES, Outputs, Source, numbered};
-use crate::{arithmetic, micro_batches};
+use crate::{map, micro_batches};
 
 const LOCALS: &[(&str, Level)] = &[
     NAMES[0],
@@ -34,7 +34,7 @@ pub(crate) fn register(registry: &mut Registry) {
             .locals(LOCALS)
             .default("last(value)"),
         )
-        .key(arithmetic::log_key())
+        .key(map::log_key())
         .key(micro_batches::key())
         .output(Output::like("result", "The expression's value", "value"));
     registry.add(signature, Head::new);
@@ -112,7 +112,7 @@ impl Operator for Head {
             let values = replies.flat_map(|len| feature.of(states.by_ref().take(*len).collect()));
             table.insert(name, Level::Token, values.collect());
         }
-        arithmetic::put(context, "result", table.eval(args.expr("value")?, args.level("value")?)?)
+        map::put(context, "result", table.eval(args.expr("value")?, args.level("value")?)?)
     }
 }
 

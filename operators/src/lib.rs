@@ -1,13 +1,13 @@
 //! The built-in operators. None knows where it runs.
 
 mod advantage;
-mod arithmetic;
 mod control;
 pub mod dsl;
 mod forward;
 mod generate;
 mod head;
 mod interact;
+mod map;
 mod micro_batches;
 mod outputs;
 mod recontext;
@@ -40,7 +40,7 @@ pub fn registry() -> Registry {
     reduce::register(&mut registry);
     scan::register(&mut registry);
     advantage::register(&mut registry);
-    arithmetic::register(&mut registry);
+    map::register(&mut registry);
     update::register(&mut registry);
     rows::register(&mut registry);
     control::register(&mut registry);

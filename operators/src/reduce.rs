@@ -6,7 +6,7 @@ use rollgraph_error::{Error, Result};
 use rollgraph_graph::{Args, Expr, Key, Level, Output, Rows, Signature, Values};
 use rollgraph_runtime::{Context, Registry};
 
-use crate::arithmetic::{log_key, put};
+use crate::map::{log_key, put};
 
 const STATISTICS: &[&str] =
     &["mean", "sum", "std", "min", "max", "count", "first", "last", "quantile"];

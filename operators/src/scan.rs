@@ -4,7 +4,7 @@ use rollgraph_error::{Error, Result};
 use rollgraph_graph::{Key, Level, Output, Signature};
 use rollgraph_runtime::{Context, Registry};
 
-use crate::arithmetic::{log_key, put};
+use crate::map::{log_key, put};
 use crate::reduce::owners;
 
 pub(crate) fn register(registry: &mut Registry) {

@@ -6,9 +6,6 @@ use rollgraph_graph::{Key, Kind, Level, Output, Signature, Spread};
 use rollgraph_pretrained::Tokenizer;
 use rollgraph_runtime::{Context, Registry};
 
-/// No character takes more tokens than this, so longer runs that decode to none are noise.
-const PENDING_MAX: usize = 8;
-
 pub(crate) fn register(registry: &mut Registry) {
     let after =
         "A regular expression. A span ends with the token that completes a match, if text follows";
@@ -33,7 +30,11 @@ pub(crate) fn register(registry: &mut Registry) {
 fn run(context: &mut Context, tokenizer: &Tokenizer, pattern: &Regex) -> Result<()> {
     let (mut spans, mut span_ends) = (Vec::new(), Vec::new());
     for sequence in context.sequences("sequences")?.iter().flatten() {
-        let (text, offsets) = decode(tokenizer, &sequence.ids)?;
+        let (mut text, mut offsets) = (String::new(), Vec::new());
+        for piece in tokenizer.pieces(&sequence.ids, false) {
+            text += &piece;
+            offsets.push(text.len());
+        }
         let mut is_end = vec![false; offsets.len()];
         for found in pattern.find_iter(&text).filter(|found| !found.is_empty()) {
             let token = offsets.partition_point(|offset| *offset < found.end());
@@ -49,23 +50,4 @@ fn run(context: &mut Context, tokenizer: &Tokenizer, pattern: &Regex) -> Result<
     }
     context.put_numbers("span", spans)?;
     context.put_numbers("span_end", span_ends)
-}
-
-/// The text of `ids`, and how many of its bytes are complete after each token.
-fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> Result<(String, Vec<usize>)> {
-    let (mut text, mut offsets) = (String::new(), Vec::new());
-    // A token's text may depend on the one before it, so each piece is decoded after the last.
-    let (mut previous, mut pending) = (0, 0);
-    for end in 1..=ids.len() {
-        let (before, both) =
-            (tokenizer.decode(&ids[previous..pending])?, tokenizer.decode(&ids[previous..end])?);
-        let piece = both.get(before.len()..).unwrap_or_default();
-        let is_whole = !piece.is_empty() && !piece.ends_with(char::REPLACEMENT_CHARACTER);
-        if is_whole || end - pending >= PENDING_MAX {
-            text += piece;
-            (previous, pending) = (pending, end);
-        }
-        offsets.push(text.len());
-    }
-    Ok((text, offsets))
 }

@@ -30,6 +30,14 @@ fn the_changes_to_one_key_are_averaged_or_summed() {
 }
 
 #[test]
+fn a_column_is_found_whatever_its_letter_case() {
+    let more = "[nodes.level]\nop = 'field'\nprompts = 'prompt'\ncolumn = 'info.levels.1'";
+    let case = Case::new("grpo", more).set("prompts_per_step=1 samples_per_prompt=1");
+    let case = case.data([json!({"prompt": "Film", "Info": {"Levels": [3, 4]}})]);
+    assert_eq!(values(&case.watch("response", "field").run::<1>(1).1[0]), [4.0]);
+}
+
+#[test]
 fn a_buffer_forgets_by_age_and_by_room() {
     let replayed = |keys: &str| {
         let more = format!(

@@ -72,6 +72,12 @@ fn the_best_checkpoint_is_kept_across_a_resume() {
 
     let stderr = exits(2, &mut run.command("--steps 7 --resume --out out"));
     assert_says(&stderr, &["eval_data was"]);
+
+    for later in ["step-000005", "step-000006"] {
+        std::fs::remove_dir_all(run.path("out/checkpoints").join(later)).unwrap();
+    }
+    let best = run.finish("out", &format!("--steps 1 {flags}"));
+    assert_identical(&best, &run.finish("short", &format!("--steps 1 {flags}")));
 }
 
 #[test]

@@ -158,7 +158,7 @@ pub(crate) struct ModelSpec {
 
 impl ModelSpec {
     /// How many numbers its head is to give, if the graph says.
-    pub fn checked_outputs(&self) -> Result<Option<usize>> {
+    pub(crate) fn checked_outputs(&self) -> Result<Option<usize>> {
         let error = match self.outputs {
             Some(_) if self.role != Role::Reward => {
                 Error::input(format!("a model with the role `{}` has no `outputs`", self.role))

@@ -36,8 +36,6 @@
 //! | A name | 256 characters |
 //! | An expression | 16,384 bytes, nested 128 deep |
 
-#![warn(missing_docs)]
-
 mod args;
 mod check;
 mod checked;

@@ -48,7 +48,7 @@ pub(crate) struct Place(pub String);
 
 impl Place {
     #[track_caller]
-    pub fn caller() -> Self {
+    pub(crate) fn caller() -> Self {
         Self(Location::caller().to_string())
     }
 }

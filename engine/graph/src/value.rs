@@ -126,11 +126,11 @@ pub(crate) struct Entry {
 }
 
 impl Entries {
-    pub fn get(&self, key: &str) -> Option<&Entry> {
+    pub(crate) fn get(&self, key: &str) -> Option<&Entry> {
         self.0.iter().find(|entry| entry.key == key)
     }
 
-    pub fn set(&mut self, key: &str, value: Value, place: Place) {
+    pub(crate) fn set(&mut self, key: &str, value: Value, place: Place) {
         let entry = Entry { key: key.to_owned(), value, place };
         match self.0.iter_mut().find(|old| old.key == key) {
             Some(old) => *old = entry,

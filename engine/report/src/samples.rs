@@ -135,7 +135,7 @@ fn choose(rollouts: &[Rollout], tokenizer: Option<&Tokenizer>) -> Vec<Group> {
         let fitting = if tokens > room { room / lengths().max().unwrap_or(1) } else { group.len() };
         room = room.saturating_sub(tokens);
         let prompt = tokenizer.map(|tokenizer| {
-            let mut pieces = tokenizer.pieces(&ends(&group[0].prompt_ids, PROMPT_TOKENS_MAX));
+            let mut pieces = tokenizer.pieces(&ends(&group[0].prompt_ids, PROMPT_TOKENS_MAX), true);
             if pieces.len() < group[0].prompt_ids.len() {
                 pieces.insert(pieces.len() / 2, " […] ".into());
             }
@@ -200,7 +200,7 @@ impl Rollout {
             let round = |x: f64| ((x * 1e3).round() / 1e3) as f32;
             ends(values, REPLY_TOKENS_MAX).into_iter().map(round).collect()
         };
-        sample.tokens = tokenizer.pieces(&ends(&self.response_ids, REPLY_TOKENS_MAX));
+        sample.tokens = tokenizer.pieces(&ends(&self.response_ids, REPLY_TOKENS_MAX), true);
         let logprobs = self.logprobs.iter().flatten().map(|p| p.unwrap_or(f64::NAN));
         sample.logprobs = short(&logprobs.collect::<Vec<_>>());
         if self.advantage.is_array() {

@@ -148,7 +148,7 @@ fn kl(curves: &Curves) -> Sign {
     let now = recent(curve)?;
     let before = &curve[..curve.len().saturating_sub(WINDOW)];
     let before = mean(&before[before.len().saturating_sub(2 * WINDOW)..]).unwrap_or(0.0);
-    let hint = "lower `lr` or raise `kl_coef`, and train on from a model saved before the rise";
+    let hint = "start again with a lower `lr` or a higher `kl_coef`";
     (now > KL_HUGE || now > KL_HIGH.max(KL_GROWTH * before))
         .then(|| (format!("the KL to the reference has exploded to {now:.1} nats a token"), hint))
 }

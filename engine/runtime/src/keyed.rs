@@ -28,13 +28,9 @@ impl Keyed {
 }
 
 impl Prompt {
-    /// The row's value in the data's column `name`. A dot reaches into a nested one.
+    /// The row's value in the data's column `name`, in any letter case. A dot reaches into a nested one.
     pub fn field(&self, name: &str) -> Result<&Value> {
-        let nested = || {
-            let (first, rest) = name.split_once('.')?;
-            rest.split('.').try_fold(self.fields.get(first)?, Value::get)
-        };
-        self.fields.get(name).or_else(nested).ok_or_else(|| {
+        rollgraph_data::find_column(&self.fields, name).ok_or_else(|| {
             Error::unknown("column of the data", name, self.fields.keys()).at(&self.place)
         })
     }

@@ -6,7 +6,7 @@ use crate::Fields;
 
 /// In order of preference. `text` comes late because sets with another prompt column often keep
 /// the whole rendered example in it, answer included.
-pub const PROMPT: &[&str] = &[
+pub(crate) const PROMPT: &[&str] = &[
     "prompt",
     "question",
     "problem",
@@ -17,28 +17,29 @@ pub const PROMPT: &[&str] = &[
     "text",
     "input",
 ];
-pub const CONVERSATION: &[&str] = &["messages", "conversations"];
-pub const ANSWER: &[&str] =
+pub(crate) const CONVERSATION: &[&str] = &["messages", "conversations"];
+pub(crate) const ANSWER: &[&str] =
     &["answer", "ground_truth", "reward_model.ground_truth", "answers", "solution"];
-pub const RESPONSE: &[&str] = &["response", "completion"];
-pub const COMPLETION: &[&str] = &["completion", "response"];
+pub(crate) const RESPONSE: &[&str] = &["response", "completion"];
+pub(crate) const COMPLETION: &[&str] = &["completion", "response"];
 /// What a demonstration takes as its reply when it has no completion and no conversation.
-pub const OTHER_REPLY: &[&str] = &["answer", "output", "chosen", "solution"];
-pub const CHOSEN: &[&str] = &["chosen"];
-pub const REJECTED: &[&str] = &["rejected"];
+pub(crate) const OTHER_REPLY: &[&str] = &["answer", "output", "chosen", "solution"];
+pub(crate) const CHOSEN: &[&str] = &["chosen"];
+pub(crate) const REJECTED: &[&str] = &["rejected"];
 
 /// Whether `name` is one of `names`, whatever its letter case or surrounding spaces.
-pub fn is_among(name: &str, names: &[&str]) -> bool {
+pub(crate) fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(|known| name.trim().eq_ignore_ascii_case(known))
 }
 
 /// Whether `name` is the usual name of any column.
-pub fn is_usual(name: &str) -> bool {
+pub(crate) fn is_usual(name: &str) -> bool {
     [PROMPT, ANSWER, RESPONSE, OTHER_REPLY, REJECTED].iter().any(|names| is_among(name, names))
 }
 
-/// The value at a name or dotted path. A key that itself holds the dots wins, as in flattened CSV.
-pub fn find<'a>(fields: &'a Fields, path: &str) -> Option<&'a Value> {
+/// The value at a name or dotted path, whatever the letter case or surrounding spaces. A key that
+/// itself holds the dots wins, as in flattened CSV. Null is no value.
+pub fn find_column<'a>(fields: &'a Fields, path: &str) -> Option<&'a Value> {
     member(fields, path).or_else(|| {
         let mut steps = path.split('.');
         let first = member(fields, steps.next()?)?;
@@ -60,7 +61,7 @@ fn member<'a>(fields: &'a Fields, name: &str) -> Option<&'a Value> {
 }
 
 /// Names for a message: quoted, and cut short where there are many or they are long.
-pub fn listed<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
+pub(crate) fn listed<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     let mut names = names.into_iter();
     let quote = |name: S| format!("`{:.60}`", name.as_ref());
     let shown: Vec<String> = names.by_ref().take(30).map(quote).collect();

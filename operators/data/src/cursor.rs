@@ -8,17 +8,17 @@ use crate::store::Store;
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
 #[derive(Clone, Copy)]
-pub struct Position {
+pub(crate) struct Position {
     pub offset: u64,
     pub line: u64,
 }
 
 impl Position {
-    pub const START: Self = Self { offset: 0, line: 1 };
+    pub(crate) const START: Self = Self { offset: 0, line: 1 };
 }
 
 /// Lines end at LF, CRLF or CR, and at nothing else.
-pub struct Cursor<'a> {
+pub(crate) struct Cursor<'a> {
     name: &'a str,
     store: &'a Store,
     chunk: Vec<u8>,
@@ -28,20 +28,20 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(name: &'a str, store: &'a Store, position: Position) -> Self {
+    pub(crate) fn new(name: &'a str, store: &'a Store, position: Position) -> Self {
         Self { name, store, chunk: Vec::new(), used: 0, position, after_cr: false }
     }
 
-    pub fn position(&self) -> Position {
+    pub(crate) fn position(&self) -> Position {
         self.position
     }
 
     /// Places `error` at a line of this file.
-    pub fn blame(&self, line: u64, error: Error) -> Error {
+    pub(crate) fn blame(&self, line: u64, error: Error) -> Error {
         error.at(format_args!("{}:{line}", self.name))
     }
 
-    pub fn peek(&mut self) -> Result<Option<u8>> {
+    pub(crate) fn peek(&mut self) -> Result<Option<u8>> {
         if self.used == self.chunk.len() {
             self.chunk = self.store.chunk(self.position.offset)?;
             self.used = 0;
@@ -50,7 +50,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves past one byte and returns it.
-    pub fn bump(&mut self) -> Result<Option<u8>> {
+    pub(crate) fn bump(&mut self) -> Result<Option<u8>> {
         let Some(byte) = self.peek()? else { return Ok(None) };
         self.used += 1;
         self.position.offset += 1;
@@ -60,12 +60,12 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves past `byte` if it is next.
-    pub fn eat(&mut self, byte: u8) -> Result<bool> {
+    pub(crate) fn eat(&mut self, byte: u8) -> Result<bool> {
         Ok(self.peek()? == Some(byte) && self.bump()?.is_some())
     }
 
     /// Appends to `row` what comes before the next line end or either of the `stops`.
-    pub fn take_until(&mut self, stops: [u8; 2], row: &mut Vec<u8>) -> Result<()> {
+    pub(crate) fn take_until(&mut self, stops: [u8; 2], row: &mut Vec<u8>) -> Result<()> {
         let [first, second] = stops;
         while self.peek()?.is_some() {
             let rest = &self.chunk[self.used..];
@@ -87,12 +87,12 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves past one line end, and says whether there was one.
-    pub fn eat_line_end(&mut self) -> Result<bool> {
+    pub(crate) fn eat_line_end(&mut self) -> Result<bool> {
         Ok(self.eat(b'\r')? | self.eat(b'\n')?)
     }
 
     /// Moves past a byte-order mark. Files joined with `cat` have one at each join.
-    pub fn eat_byte_order_mark(&mut self) -> Result<bool> {
+    pub(crate) fn eat_byte_order_mark(&mut self) -> Result<bool> {
         let found = self.peek()? == Some(BYTE_ORDER_MARK[0])
             && self.store.read(self.position.offset, BYTE_ORDER_MARK.len())? == BYTE_ORDER_MARK;
         if found {
@@ -104,7 +104,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves to the next byte that is not white space, and peeks at it.
-    pub fn skip_space(&mut self) -> Result<Option<u8>> {
+    pub(crate) fn skip_space(&mut self) -> Result<Option<u8>> {
         loop {
             let next = self.peek()?;
             if matches!(next, Some(b' ' | b'\t' | b'\r' | b'\n')) {

@@ -10,7 +10,7 @@ use crate::store::{Spool, Store};
 const FOREIGN_RUN_BYTES: usize = 4;
 
 /// The same text as valid UTF-8. `head` is its first bytes.
-pub fn to_utf8(name: &str, store: Store, head: &[u8]) -> Result<Store> {
+pub(crate) fn to_utf8(name: &str, store: Store, head: &[u8]) -> Result<Store> {
     let encoding = match utf16(head) {
         Some(encoding) => encoding,
         None => match decode(&store, UTF_8, |_| Ok(()))? {
@@ -28,7 +28,7 @@ pub fn to_utf8(name: &str, store: Store, head: &[u8]) -> Result<Store> {
 }
 
 /// UTF-16 by its byte-order mark, or by the zero byte beside each ASCII letter.
-pub fn utf16(head: &[u8]) -> Option<&'static Encoding> {
+pub(crate) fn utf16(head: &[u8]) -> Option<&'static Encoding> {
     let mostly =
         |is: fn(&[u8]) -> bool| head.chunks_exact(2).filter(|p| is(p)).count() * 4 > head.len();
     if head.starts_with(b"\xFF\xFE") || mostly(|pair| pair[0] >= b'\t' && pair[1] == 0) {

@@ -13,8 +13,6 @@
 //! # Ok::<(), rollgraph_error::Error>(())
 //! ```
 
-#![warn(missing_docs)]
-
 mod columns;
 mod cursor;
 mod dataset;
@@ -29,6 +27,7 @@ mod row;
 mod store;
 mod unpack;
 
+pub use columns::find_column;
 pub use dataset::Dataset;
 pub use labels::Marked;
 pub use row::{Mapping, Row};

@@ -2,22 +2,22 @@
 
 use rollgraph_error::Error;
 
-pub const ROW_BYTES_MAX: usize = 64 << 20;
+pub(crate) const ROW_BYTES_MAX: usize = 64 << 20;
 /// Below the 128 levels at which `serde_json` gives up, so that our message is the one shown.
-pub const DEPTH_MAX: usize = 100;
-pub const COLUMNS_MAX: usize = 100_000;
+pub(crate) const DEPTH_MAX: usize = 100;
+pub(crate) const COLUMNS_MAX: usize = 100_000;
 
-pub fn too_long() -> Error {
+pub(crate) fn too_long() -> Error {
     Error::input(format!("this row is longer than the limit of {} MiB", ROW_BYTES_MAX >> 20))
         .hint("look for a missing line end or closing quote, or split the row")
 }
 
-pub fn too_deep() -> Error {
+pub(crate) fn too_deep() -> Error {
     Error::input(format!("this row is nested deeper than the limit of {DEPTH_MAX} levels"))
         .hint("flatten the row, or store the deep part as a string")
 }
 
-pub fn too_wide() -> Error {
+pub(crate) fn too_wide() -> Error {
     Error::input(format!("this row has more than the limit of {COLUMNS_MAX} columns"))
         .hint("look for missing line ends, or keep only the columns that training needs")
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::Fields;
 
 /// The value as a string or as a list of `{role, content}`. The error completes "column X …".
-pub fn normalise(value: &Value) -> Result<Value, String> {
+pub(crate) fn normalise(value: &Value) -> Result<Value, String> {
     match value {
         Value::String(text) => {
             decoded(text).map_or_else(|| Ok(value.clone()), |list| normalise(&list?))
@@ -18,12 +18,12 @@ pub fn normalise(value: &Value) -> Result<Value, String> {
 }
 
 /// Whether the value has the keys of a message, in OpenAI's or ShareGPT's spelling.
-pub fn is_message(value: &Value) -> bool {
+pub(crate) fn is_message(value: &Value) -> bool {
     let has = |key| value.get(key).is_some();
     has("role") && (has("content") || has("tool_calls")) || has("from") && has("value")
 }
 
-pub fn is_assistant(message: &Value) -> bool {
+pub(crate) fn is_assistant(message: &Value) -> bool {
     message["role"] == "assistant"
 }
 
@@ -81,14 +81,14 @@ fn message(item: &Value, number: usize) -> Result<Value, String> {
 }
 
 /// A conversation as (what comes before its last assistant turn, that turn).
-pub fn split_last_reply(conversation: &Value) -> Option<(Value, Value)> {
+pub(crate) fn split_last_reply(conversation: &Value) -> Option<(Value, Value)> {
     let turns = conversation.as_array()?;
     let last = turns.iter().rposition(is_assistant)?;
     Some((turns[..last].into(), turns[last..=last].into()))
 }
 
 /// Two texts or conversations as (their common start, the rest of each), if they have one.
-pub fn split_common_start(a: &Value, b: &Value) -> Option<(Value, Value, Value)> {
+pub(crate) fn split_common_start(a: &Value, b: &Value) -> Option<(Value, Value, Value)> {
     match (a, b) {
         (Value::Array(a), Value::Array(b)) => {
             let mut len = a.iter().zip(b).take_while(|(a, b)| a == b).count();
@@ -108,6 +108,6 @@ pub fn split_common_start(a: &Value, b: &Value) -> Option<(Value, Value, Value)>
 }
 
 /// Whether a column of replies holds the whole conversation, prompt included.
-pub fn includes_prompt(reply: &Value) -> bool {
+pub(crate) fn includes_prompt(reply: &Value) -> bool {
     reply.get(0).is_some_and(|first| !is_assistant(first))
 }

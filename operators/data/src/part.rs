@@ -12,7 +12,7 @@ use crate::store::{Spool, Store};
 
 /// Where one row's bytes are.
 #[derive(Clone, Copy)]
-pub struct Span {
+pub(crate) struct Span {
     pub start: Position,
     len: u32,
     /// Stops a file that is rewritten during a run from being read at the old offsets.
@@ -21,11 +21,11 @@ pub struct Span {
 
 impl Span {
     /// `bytes` must be within the limit on a row's size.
-    pub fn new(start: Position, bytes: &[u8]) -> Self {
+    pub(crate) fn new(start: Position, bytes: &[u8]) -> Self {
         Self { start, len: bytes.len() as u32, checksum: crc32fast::hash(bytes) }
     }
 
-    pub fn read(&self, store: &Store) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self, store: &Store) -> Result<Vec<u8>> {
         let bytes = store.read(self.start.offset, self.len as usize)?;
         if crc32fast::hash(&bytes) != self.checksum {
             return Err(Error::input("the data file has changed since it was opened")
@@ -35,7 +35,7 @@ impl Span {
     }
 }
 
-pub struct Part {
+pub(crate) struct Part {
     pub name: String,
     pub store: Arc<Store>,
     pub codec: Codec,
@@ -44,7 +44,7 @@ pub struct Part {
 
 impl Part {
     /// The place and the columns of the row at `index`, which is less than `spans.len()`.
-    pub fn row(&self, index: usize) -> Result<(String, Fields)> {
+    pub(crate) fn row(&self, index: usize) -> Result<(String, Fields)> {
         let span = &self.spans[index];
         let place = match self.codec {
             Codec::Transposed => row_place(&self.name, index),
@@ -57,19 +57,19 @@ impl Part {
 }
 
 /// Gathers the rows of a file that is stored by column, as JSON in a temporary file.
-pub struct Transposer<'a> {
+pub(crate) struct Transposer<'a> {
     name: &'a str,
     spool: Spool,
     spans: Vec<Span>,
 }
 
 impl<'a> Transposer<'a> {
-    pub fn new(name: &'a str) -> Result<Self> {
+    pub(crate) fn new(name: &'a str) -> Result<Self> {
         Ok(Self { name, spool: Spool::new()?, spans: Vec::new() })
     }
 
     /// Adds the next row, or places the fault that was found in it.
-    pub fn push(&mut self, row: Result<Fields>) -> Result<()> {
+    pub(crate) fn push(&mut self, row: Result<Fields>) -> Result<()> {
         let encode = |fields| {
             let bytes = serde_json::to_vec(&fields).map_err(Error::input)?;
             if bytes.len() > ROW_BYTES_MAX {
@@ -84,7 +84,7 @@ impl<'a> Transposer<'a> {
         self.spool.append(&bytes)
     }
 
-    pub fn finish(self) -> Result<Part> {
+    pub(crate) fn finish(self) -> Result<Part> {
         let store = Arc::new(Store::file(self.spool.finish()?));
         Ok(Part { name: self.name.to_owned(), store, codec: Codec::Transposed, spans: self.spans })
     }

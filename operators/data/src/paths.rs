@@ -11,7 +11,7 @@ use crate::formats::{FORMATS_HINT, Format};
 const METADATA: [&str; 4] =
     ["dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"];
 
-pub fn resolve(source: &str) -> Result<Vec<PathBuf>> {
+pub(crate) fn resolve(source: &str) -> Result<Vec<PathBuf>> {
     let names: Vec<&str> = if Path::new(source).exists() {
         vec![source]
     } else {

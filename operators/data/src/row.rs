@@ -136,7 +136,7 @@ impl Row {
     }
 
     fn usual<'a>(&'a self, names: &[&'a str]) -> Option<Column<'a>> {
-        names.iter().find_map(|&name| Some((name, columns::find(&self.fields, name)?)))
+        names.iter().find_map(|&name| Some((name, columns::find_column(&self.fields, name)?)))
     }
 
     fn column<'a>(

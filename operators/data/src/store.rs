@@ -8,18 +8,18 @@ use rollgraph_error::{Error, Result};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
-pub enum Store {
+pub(crate) enum Store {
     Memory(Vec<u8>),
     File(Mutex<File>),
 }
 
 impl Store {
-    pub fn file(file: File) -> Self {
+    pub(crate) fn file(file: File) -> Self {
         Self::File(Mutex::new(file))
     }
 
     /// The `len` bytes from `offset`, or fewer at the end.
-    pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
         match self {
             Self::Memory(bytes) => {
                 let rest = bytes.get(offset as usize..).unwrap_or_default();
@@ -36,12 +36,12 @@ impl Store {
     }
 
     /// A piece of a convenient size from `offset`, empty at the end.
-    pub fn chunk(&self, offset: u64) -> Result<Vec<u8>> {
+    pub(crate) fn chunk(&self, offset: u64) -> Result<Vec<u8>> {
         self.read(offset, CHUNK_BYTES)
     }
 
     /// Visits all the bytes in order.
-    pub fn each_chunk(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    pub(crate) fn each_chunk(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut offset = 0;
         loop {
             let chunk = self.chunk(offset)?;
@@ -55,36 +55,36 @@ impl Store {
 }
 
 /// An anonymous temporary file being written. The system removes it however the process ends.
-pub struct Spool {
+pub(crate) struct Spool {
     file: BufWriter<File>,
     len: u64,
 }
 
 impl Spool {
-    pub fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let file = tempfile::tempfile().map_err(unwritable)?;
         Ok(Self { file: BufWriter::new(file), len: 0 })
     }
 
     /// The offset that the next bytes will have.
-    pub fn end(&self) -> u64 {
+    pub(crate) fn end(&self) -> u64 {
         self.len
     }
 
-    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.len += bytes.len() as u64;
         self.file.write_all(bytes).map_err(unwritable)
     }
 
     /// The written file, rewound.
-    pub fn finish(self) -> Result<File> {
+    pub(crate) fn finish(self) -> Result<File> {
         let mut file = self.file.into_inner().map_err(|e| unwritable(e.into_error()))?;
         file.rewind().map_err(unwritable)?;
         Ok(file)
     }
 }
 
-pub fn unreadable(cause: io::Error) -> Error {
+pub(crate) fn unreadable(cause: io::Error) -> Error {
     Error::input(format!("cannot read the data file: {cause}"))
 }
 

@@ -15,7 +15,7 @@ const HEAD_BYTES: u64 = 4096;
 const GZIP_MAGIC: &[u8] = b"\x1F\x8B";
 
 /// The file's content, rewound, and its first bytes.
-pub fn open(path: &Path) -> Result<(File, Vec<u8>)> {
+pub(crate) fn open(path: &Path) -> Result<(File, Vec<u8>)> {
     let mut file = File::open(path).map_err(unreadable)?;
     let is_seekable = file.metadata().map_err(unreadable)?.is_file();
     let head = read_up_to(&mut file, HEAD_BYTES).map_err(unreadable)?;

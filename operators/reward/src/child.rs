@@ -47,7 +47,7 @@ impl Drop for PythonHost {
 }
 
 /// Tries `spawn` with `ROLLGRAPH_PYTHON`, or else with the usual names of the interpreter.
-pub fn spawn_python<T>(spawn: impl Fn(&OsStr) -> io::Result<T>) -> Result<T> {
+pub(crate) fn spawn_python<T>(spawn: impl Fn(&OsStr) -> io::Result<T>) -> Result<T> {
     let interpreters: Vec<OsString> = match std::env::var_os("ROLLGRAPH_PYTHON") {
         Some(chosen) if !chosen.is_empty() => vec![chosen],
         _ => vec!["python3".into(), "python".into()],
@@ -67,10 +67,10 @@ pub fn spawn_python<T>(spawn: impl Fn(&OsStr) -> io::Result<T>) -> Result<T> {
 ///
 /// The kernel closes that pipe however we die. A thread inside Python could be starved by a call
 /// that holds the interpreter's lock, and a parent-death signal would miss Python's own children.
-pub struct Warden(Child);
+pub(crate) struct Warden(Child);
 
 impl Warden {
-    pub fn spawn() -> io::Result<Self> {
+    pub(crate) fn spawn() -> io::Result<Self> {
         Command::new("/bin/sh")
             .args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"])
             .stdin(Stdio::piped())
@@ -82,7 +82,7 @@ impl Warden {
     }
 
     /// The process group to start Python in.
-    pub fn group(&self) -> i32 {
+    pub(crate) fn group(&self) -> i32 {
         self.0.id().cast_signed()
     }
 }

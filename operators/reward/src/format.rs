@@ -7,7 +7,7 @@ use crate::spec::Options;
 use crate::{math, text};
 
 #[derive(Clone, Copy)]
-pub struct Format {
+pub(crate) struct Format {
     form: Form,
     /// The chat template has written `<think>` already.
     opened: bool,
@@ -33,14 +33,14 @@ const FORMS: [(&str, Form); 6] = [
 ];
 
 impl Format {
-    pub fn new(name: &str, options: &mut Options) -> Result<Self> {
+    pub(crate) fn new(name: &str, options: &mut Options) -> Result<Self> {
         let name = if name.is_empty() { FORMS[0].0 } else { name };
         let form = FORMS.iter().find(|(known, _)| *known == name);
         let form = form.ok_or_else(|| Error::unknown("form", name, FORMS.map(|form| form.0)))?.1;
         Ok(Self { form, opened: options.flag("opened")? })
     }
 
-    pub fn fits(self, response: &str) -> bool {
+    pub(crate) fn fits(self, response: &str) -> bool {
         let response = response.trim();
         let thought = if self.opened { Some(response) } else { response.strip_prefix("<think>") };
         let spoken =

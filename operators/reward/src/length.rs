@@ -8,7 +8,7 @@ use crate::spec::Options;
 use crate::{Reply, Score};
 
 #[derive(Clone, Copy)]
-pub struct Length {
+pub(crate) struct Length {
     unit: Unit,
     shape: Shape,
 }
@@ -31,7 +31,7 @@ enum Shape {
 }
 
 impl Length {
-    pub fn penalty(options: &mut Options) -> Result<Self> {
+    pub(crate) fn penalty(options: &mut Options) -> Result<Self> {
         let mut length = |key, least| options.count(key, least..=1_000_000_000);
         let shape = match (length("free", 0)?, length("limit", 1)?, length("target", 1)?) {
             (free, Some(limit), None) if free.unwrap_or(0) <= limit => {
@@ -46,7 +46,7 @@ impl Length {
         Ok(Self { shape, ..Self::brevity(options)? })
     }
 
-    pub fn brevity(options: &mut Options) -> Result<Self> {
+    pub(crate) fn brevity(options: &mut Options) -> Result<Self> {
         let unit = match options.text("unit").unwrap_or("tokens") {
             "tokens" => Unit::Tokens,
             "words" => Unit::Words,
@@ -56,7 +56,7 @@ impl Length {
         Ok(Self { unit, shape: Shape::InGroup })
     }
 
-    pub fn score(self, group: &[Reply]) -> Result<Vec<Score>> {
+    pub(crate) fn score(self, group: &[Reply]) -> Result<Vec<Score>> {
         let lengths: Vec<usize> = group.iter().map(|it| self.of(it)).collect::<Result<_>>()?;
         let [least, most] = [lengths.iter().min(), lengths.iter().max()]
             .map(|length| length.copied().unwrap_or(0) as f64);
@@ -85,7 +85,7 @@ impl Length {
 }
 
 /// Minus the share of runs of `n` words that have occurred before.
-pub fn repetition(response: &str, n: usize) -> f64 {
+pub(crate) fn repetition(response: &str, n: usize) -> f64 {
     let lower = response.to_lowercase();
     let words: Vec<&str> = lower.split_whitespace().collect();
     let distinct: HashSet<&[&str]> = words.windows(n).collect();

@@ -91,18 +91,9 @@ pub struct Reply<'a> {
 }
 
 impl<'a> Reply<'a> {
-    /// The column `name`, whatever its letter case, or the value at a dotted path.
+    /// The column `name`, unless it is empty.
     fn column(&self, name: &str) -> Option<&'a Value> {
-        let named = |name: &str| {
-            let found = self.fields.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name));
-            self.fields.get(name).or(found.map(|(_, value)| value))
-        };
-        let at_path = || {
-            let mut path = name.split('.');
-            let column = named(path.next()?)?;
-            path.try_fold(column, |value, key| value.get(key))
-        };
-        named(name).or_else(at_path).filter(|value| !value.is_null() && **value != "")
+        rollgraph_data::find_column(self.fields, name).filter(|value| **value != "")
     }
 
     /// Nested data, from a column or from within the answer or `extra_info`, where data sets also

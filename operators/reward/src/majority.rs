@@ -4,7 +4,7 @@ use crate::rule::answers;
 use crate::{Reply, Score, math};
 
 /// 1 for each reply whose final answer no other outvotes. A reply without one has no vote.
-pub fn vote(group: &[Reply]) -> Vec<Score> {
+pub(crate) fn vote(group: &[Reply]) -> Vec<Score> {
     let mut tally: Vec<(&str, usize)> = Vec::new();
     let mut cast = |answer| {
         let known = tally.iter().position(|(known, _)| math::same(answer, known));

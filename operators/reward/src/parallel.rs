@@ -7,7 +7,7 @@ use std::thread::ScopedJoinHandle;
 use rollgraph_error::Result;
 
 /// `work` for each item, in order, on up to `threads` threads. The error is the earliest item's.
-pub fn map<T: Sync, R: Send>(
+pub(crate) fn map<T: Sync, R: Send>(
     items: &[T],
     threads: usize,
     work: impl Fn(&T) -> Result<R> + Sync,
@@ -35,6 +35,6 @@ pub fn map<T: Sync, R: Send>(
 }
 
 /// A thread's result. Its panic goes on in this one.
-pub fn join<R>(thread: ScopedJoinHandle<R>) -> R {
+pub(crate) fn join<R>(thread: ScopedJoinHandle<R>) -> R {
     thread.join().unwrap_or_else(|panic| resume_unwind(panic))
 }

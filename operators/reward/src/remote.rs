@@ -7,7 +7,7 @@ use crate::http::excerpt;
 use crate::{HttpClient, HttpFailure, Reply, Reward, Rubric, Score};
 
 /// Posts each reply with its row.
-pub struct Service(pub HttpClient);
+pub(crate) struct Service(pub HttpClient);
 
 impl Reward for Service {
     fn score(&mut self, replies: &[Reply], _step: usize) -> Result<Vec<Score>> {
@@ -35,7 +35,7 @@ fn read_score(answer: &Value) -> Option<Score> {
     })
 }
 
-pub struct RemoteJudge {
+pub(crate) struct RemoteJudge {
     pub client: HttpClient,
     pub model: String,
     pub rubric: Rubric,
@@ -43,7 +43,7 @@ pub struct RemoteJudge {
 }
 
 impl RemoteJudge {
-    pub const PATH: &str = "/chat/completions";
+    pub(crate) const PATH: &str = "/chat/completions";
 }
 
 impl Reward for RemoteJudge {

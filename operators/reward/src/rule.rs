@@ -37,7 +37,7 @@ pub enum ModelReward {
 }
 
 /// A term of a spec, checked, with nothing started.
-pub enum Rule {
+pub(crate) enum Rule {
     Compare(fn(response: &str, answer: &str) -> f64),
     Regex(Regex),
     Format(Format),
@@ -72,7 +72,7 @@ const FORMS: &[&str] = &[
 ];
 
 impl Rule {
-    pub fn new(call: &Call) -> Result<Self> {
+    pub(crate) fn new(call: &Call) -> Result<Self> {
         let mut options = Options::new(&call.options);
         let about = |error: Error| error.context(format!("the `{}` reward", call.kind));
         let rule = Self::read(&call.kind, &call.argument, &mut options).map_err(about)?;
@@ -121,7 +121,7 @@ impl Rule {
     }
 
     /// Fails if a row lacks what this rule needs.
-    pub fn check(&self, row: &Reply) -> Result<()> {
+    pub(crate) fn check(&self, row: &Reply) -> Result<()> {
         match self {
             Self::Compare(_) => answers(row).map(drop),
             Self::Instructions(_) => Instructions::check(row),
@@ -134,7 +134,11 @@ impl Rule {
     }
 
     /// `None` for a model. A Python function may take `timeout` over each call.
-    pub fn start(&self, timeout: Duration, threads: usize) -> Result<Option<Box<dyn Reward>>> {
+    pub(crate) fn start(
+        &self,
+        timeout: Duration,
+        threads: usize,
+    ) -> Result<Option<Box<dyn Reward>>> {
         Ok(Some(match *self {
             Self::Compare(grade) => each(threads, move |reply| {
                 let grades = answers(reply)?.into_iter().map(|it| grade(reply.response, &it));
@@ -245,7 +249,7 @@ fn by_group(
 }
 
 /// The answers that a row accepts: at least one.
-pub fn answers(row: &Reply) -> Result<Vec<String>> {
+pub(crate) fn answers(row: &Reply) -> Result<Vec<String>> {
     let answers = row.answer.map(accepted).filter(|answers| !answers.is_empty());
     answers.ok_or_else(|| {
         Error::input("this row has no answer for the reward to compare with").at(row.place).hint(

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 /// 1 if `response` has the words of `answer`, in order, else 0.
-pub fn exact(response: &str, answer: &str) -> f64 {
+pub(crate) fn exact(response: &str, answer: &str) -> f64 {
     let [given, wanted] = normalise(conclusion(response), answer);
     f64::from(given == wanted)
 }
 
 /// The harmonic mean of word precision and word recall.
-pub fn f1(response: &str, answer: &str) -> f64 {
+pub(crate) fn f1(response: &str, answer: &str) -> f64 {
     let [given, wanted] = normalise(conclusion(response), answer);
     let mut unmatched: HashMap<&str, usize> = HashMap::new();
     for word in &wanted {
@@ -28,7 +28,7 @@ pub fn f1(response: &str, answer: &str) -> f64 {
 }
 
 /// What a reply offers as its result: its last `<answer>` block, else what follows its thinking.
-pub fn conclusion(response: &str) -> &str {
+pub(crate) fn conclusion(response: &str) -> &str {
     let spoken = match response.rsplit_once("</think>") {
         Some((_, after)) if !after.trim().is_empty() => after,
         _ => response,
@@ -38,7 +38,7 @@ pub fn conclusion(response: &str) -> &str {
 }
 
 /// The language and the content of each closed Markdown fence that has any.
-pub fn code_blocks(text: &str) -> Vec<(&str, &str)> {
+pub(crate) fn code_blocks(text: &str) -> Vec<(&str, &str)> {
     let fences =
         regex!(r"(?ms)```[ \t]*([\w+#-]*)[ \t]*\r?\n(.*?)```[ \t]*\r?$").captures_iter(text);
     let blocks = fences.map(|fence| fence.extract().1).map(|[language, code]| (language, code));
@@ -46,14 +46,14 @@ pub fn code_blocks(text: &str) -> Vec<(&str, &str)> {
 }
 
 /// `text` without a fence for JSON around it.
-pub fn unfenced(text: &str) -> &str {
+pub(crate) fn unfenced(text: &str) -> &str {
     let text = regex!(r"(?i)^\s*```(?:json)?").find(text).map_or(text, |open| &text[open.end()..]);
     let text = text.trim();
     text.strip_suffix("```").unwrap_or(text).trim()
 }
 
 /// A cell for a person or a model to read: text as it is, and a conversation turn by turn.
-pub fn of(value: &Value) -> String {
+pub(crate) fn of(value: &Value) -> String {
     let turn = |turn: &Value| Some(format!("{}: {}", turn["role"].as_str()?, of(&turn["content"])));
     match value {
         Value::Null => String::new(),

@@ -1,6 +1,6 @@
 //! The built-in operators as methods, so that an algorithm reads from top to bottom.
 //!
-//! Each call adds one node to a [`Builder`] and gives a handle to its output. A node takes its usual
+//! Each call adds one node to a `Builder` and gives a handle to its output. A node takes its usual
 //! name, with `_2`, `_3`, … after it and its columns if that is taken. An operator of your own
 //! chains alike, through a trait:
 //!

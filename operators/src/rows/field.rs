@@ -39,7 +39,7 @@ pub(super) fn register(registry: &mut Registry) {
 fn number(prompt: &Prompt, args: &Args) -> Result<f64> {
     let column = args.text("column")?;
     let value = prompt.field(column);
-    if let (Err(_) | Ok(Value::Null), Ok(missing)) = (&value, args.number("missing")) {
+    if let (Err(_), Ok(missing)) = (&value, args.number("missing")) {
         return Ok(missing);
     }
     let number = match (value?, args.text("equals")) {

@@ -18,7 +18,7 @@ pub(super) struct Part {
 }
 
 impl Part {
-    pub fn name(self, scope: &Scope) -> String {
+    pub(super) fn name(self, scope: &Scope) -> String {
         format!("{}{}", scope.nodes[self.node].spec.name, if self.late { ".next" } else { "" })
     }
 }

@@ -15,7 +15,7 @@ use crate::value::{Entries, TermSpec, Value};
 
 impl Scope<'_> {
     /// Resolves the keys of a node or term. Levels are left for `types` to fill in.
-    pub fn args(
+    pub(super) fn args(
         &self,
         signature: &Signature,
         written: &Entries,

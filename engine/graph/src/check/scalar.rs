@@ -13,7 +13,7 @@ use crate::value::Value;
 
 impl<'a> Scope<'a> {
     /// `expr` with each param replaced by its value, and folded.
-    pub fn with_params(&self, expr: &Expr) -> Result<Expr> {
+    pub(super) fn with_params(&self, expr: &Expr) -> Result<Expr> {
         let mut values = vec![];
         for Param { name, value, .. } in self.params_in(expr) {
             let number = match value {
@@ -35,7 +35,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Resolves a number, integer or bool key.
-    pub fn scalar(&self, key: &Key, value: &Value) -> Result<Arg> {
+    pub(super) fn scalar(&self, key: &Key, value: &Value) -> Result<Arg> {
         let written = parse(value)?;
         let expr = self.with_params(&written)?;
         let Some(x) = expr.literal() else {
@@ -57,7 +57,7 @@ impl<'a> Scope<'a> {
     }
 
     /// The text that `written` stands for, and the param that gave it, if one did.
-    pub fn text<'t>(&self, written: &'t str) -> Result<(&'t str, Option<&'a Param>)>
+    pub(super) fn text<'t>(&self, written: &'t str) -> Result<(&'t str, Option<&'a Param>)>
     where
         'a: 't,
     {
@@ -74,7 +74,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    pub fn choice(&self, written: &str, choices: &[&str]) -> Result<Arg> {
+    pub(super) fn choice(&self, written: &str, choices: &[&str]) -> Result<Arg> {
         let (text, param) = self.text(written)?;
         if choices.contains(&text) {
             return Ok(Arg::Text(text.to_owned()));

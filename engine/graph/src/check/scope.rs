@@ -28,7 +28,7 @@ pub(super) struct Node<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(graph: &'a Graph, operators: &'a [Signature]) -> Result<Self> {
+    pub(super) fn new(graph: &'a Graph, operators: &'a [Signature]) -> Result<Self> {
         check_names("parameter", graph.params.iter().map(|param| (&param.name, &param.place)))?;
         check_names("model", graph.models.iter().map(|model| (&model.name, &model.place)))?;
         check_names("node", graph.nodes.iter().map(|node| (&node.name, &node.place)))?;
@@ -78,7 +78,7 @@ impl<'a> Scope<'a> {
     }
 
     /// `name` is read, but is none of the `known` things of its `kind`.
-    pub fn missing(&self, kind: &str, name: &str, known: Vec<&str>) -> Error {
+    pub(super) fn missing(&self, kind: &str, name: &str, known: Vec<&str>) -> Error {
         let error = Error::unknown(kind, name, known);
         for node in &self.nodes {
             if let Some(i) = node.signature.outputs().iter().position(|out| out.name() == name) {

@@ -62,7 +62,7 @@ pub(super) struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    pub fn new(func: Func, args: &[&'a Values], rows: &Rows) -> Result<Self> {
+    pub(super) fn new(func: Func, args: &[&'a Values], rows: &Rows) -> Result<Self> {
         let finest = args.iter().map(|arg| arg.level).fold(Level::Step, Level::max);
         let (input, output) = func.levels(finest)?;
         let lift = |&arg: &&'a Values| match arg.level == input {
@@ -72,12 +72,12 @@ impl<'a> Operands<'a> {
         Ok(Self { values: args.iter().map(lift).collect::<Result<_>>()?, input, output })
     }
 
-    pub fn first(&self) -> &[f64] {
+    pub(super) fn first(&self) -> &[f64] {
         &self.values[0].data
     }
 
     /// Each argument's value at position `i`, then zeros.
-    pub fn at(&self, i: usize) -> [f64; 3] {
+    pub(super) fn at(&self, i: usize) -> [f64; 3] {
         std::array::from_fn(|arg| self.values.get(arg).map_or(0.0, |values| values.data[i]))
     }
 }

@@ -37,7 +37,7 @@ pub(super) enum Binding {
 
 impl Binding {
     /// The loosest left and right operands that an infix operator takes without parentheses.
-    pub fn operands(self) -> (Self, Self) {
+    pub(super) fn operands(self) -> (Self, Self) {
         match self {
             Self::Or => (Self::Or, Self::And),
             Self::And => (Self::And, Self::Not),
@@ -118,10 +118,10 @@ const TABLE: &[(&str, usize, Binding, Func)] = &[
 ];
 
 impl Func {
-    pub const NEG: Self = Self::Pointwise(P::Neg);
-    pub const NOT: Self = Self::Pointwise(P::Not);
+    pub(super) const NEG: Self = Self::Pointwise(P::Neg);
+    pub(super) const NOT: Self = Self::Pointwise(P::Not);
 
-    pub fn find(name: &str, arity: usize) -> Result<Self> {
+    pub(super) fn find(name: &str, arity: usize) -> Result<Self> {
         let named = || TABLE.iter().filter(|row| row.0 == name);
         if let Some(row) = named().find(|row| row.1 == arity) {
             return Ok(row.3);
@@ -140,7 +140,7 @@ impl Func {
         Err(Error::input(format!("`{name}` takes {expected} {noun}, not {arity}")).hint(hint))
     }
 
-    pub fn infix(symbol: &str) -> Option<Self> {
+    pub(super) fn infix(symbol: &str) -> Option<Self> {
         let row = TABLE.iter().find(|row| row.0 == symbol && row.1 == 2 && row.2 != Binding::Atom);
         row.map(|row| row.3)
     }
@@ -149,20 +149,20 @@ impl Func {
         TABLE.iter().find(|row| row.3 == self).expect("every function comes from the table")
     }
 
-    pub fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         self.row().0
     }
 
-    pub fn arity(self) -> usize {
+    pub(super) fn arity(self) -> usize {
         self.row().1
     }
 
-    pub fn binding(self) -> Binding {
+    pub(super) fn binding(self) -> Binding {
         self.row().2
     }
 
     /// The level whose rows the function must see whole, unless it is elementwise.
-    pub fn scope(self) -> Option<Level> {
+    pub(super) fn scope(self) -> Option<Level> {
         match self {
             Self::Pointwise(_) => None,
             Self::Reduce(_, level) | Self::Quantile(level) | Self::Along(_, level) => Some(level),
@@ -174,7 +174,7 @@ impl Func {
 
     /// The level at which the function reads its arguments and the level of its result, given
     /// the `finest` level among the arguments.
-    pub fn levels(self, finest: Level) -> Result<(Level, Level)> {
+    pub(super) fn levels(self, finest: Level) -> Result<(Level, Level)> {
         let (input, output) = match self {
             Self::Pointwise(_) | Self::Whiten => (finest, finest),
             Self::Reduce(_, Sample) | Self::Quantile(Sample) => (Token, Sample),

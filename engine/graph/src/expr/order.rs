@@ -10,7 +10,7 @@ pub(super) enum Along {
 }
 
 impl Along {
-    pub fn apply(self, xs: &[f64]) -> Vec<f64> {
+    pub(super) fn apply(self, xs: &[f64]) -> Vec<f64> {
         let mut ys = vec![f64::NAN; xs.len()];
         match self {
             Self::Position => (0..xs.len()).for_each(|i| ys[i] = i as f64),
@@ -23,7 +23,7 @@ impl Along {
     }
 
     /// The gradient by `xs`, given the gradient `seeds` by the result.
-    pub fn gradient(self, xs: &[f64], seeds: &[f64]) -> Vec<f64> {
+    pub(super) fn gradient(self, xs: &[f64], seeds: &[f64]) -> Vec<f64> {
         let mut gradient = vec![0.0; xs.len()];
         if self == Self::Tail {
             accumulate(known(xs), seeds, &mut gradient);

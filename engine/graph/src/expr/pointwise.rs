@@ -36,7 +36,7 @@ pub(super) enum Pointwise {
 }
 
 impl Pointwise {
-    pub fn apply(self, args: &[f64]) -> f64 {
+    pub(super) fn apply(self, args: &[f64]) -> f64 {
         let [a, b, c] = padded(args);
         match self {
             Self::Known => f64::from(!a.is_nan()),
@@ -78,7 +78,7 @@ impl Pointwise {
     }
 
     /// The derivative by each argument, where the function's value is `y`. Kinks follow PyTorch.
-    pub fn slopes(self, args: &[f64], y: f64) -> [f64; 3] {
+    pub(super) fn slopes(self, args: &[f64], y: f64) -> [f64; 3] {
         let [a, b, c] = padded(args);
         let unary = |slope| [slope, 0.0, 0.0];
         match self {

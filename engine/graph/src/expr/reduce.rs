@@ -15,7 +15,7 @@ pub(super) enum Reducer {
 }
 
 impl Reducer {
-    pub fn apply(self, xs: &[f64]) -> f64 {
+    pub(super) fn apply(self, xs: &[f64]) -> f64 {
         match self {
             Self::Sum => sum(known(xs)),
             Self::Mean => mean(xs),
@@ -29,7 +29,7 @@ impl Reducer {
     }
 
     /// The derivative by each of `xs`, where the result is `y`.
-    pub fn slopes(self, xs: &[f64], y: f64) -> Vec<f64> {
+    pub(super) fn slopes(self, xs: &[f64], y: f64) -> Vec<f64> {
         let (count, mean) = (count(xs), mean(xs));
         let ties = known(xs).filter(|&x| x == y).count() as f64;
         let first = xs.iter().position(|x| !x.is_nan());

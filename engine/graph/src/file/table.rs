@@ -20,7 +20,7 @@ pub(super) struct Field<'a> {
 pub(super) struct Table<'a>(pub Vec<Field<'a>>);
 
 impl<'a> Table<'a> {
-    pub fn new(table: &'a DeTable<'a>, lines: &'a Lines<'a>) -> Self {
+    pub(super) fn new(table: &'a DeTable<'a>, lines: &'a Lines<'a>) -> Self {
         let fields = table.iter().map(|(key, value)| Field {
             key: key.get_ref(),
             value: value.get_ref(),
@@ -30,16 +30,16 @@ impl<'a> Table<'a> {
         Self(fields.collect())
     }
 
-    pub fn get(&self, key: &str) -> Option<Field<'a>> {
+    pub(super) fn get(&self, key: &str) -> Option<Field<'a>> {
         self.0.iter().find(|field| field.key == key).copied()
     }
 
-    pub fn string(&self, key: &str) -> Result<Option<String>> {
+    pub(super) fn string(&self, key: &str) -> Result<Option<String>> {
         self.get(key).map(Field::string).transpose()
     }
 
     /// Refuses any key but the `known` ones.
-    pub fn only(self, known: &[&str]) -> Result<Self> {
+    pub(super) fn only(self, known: &[&str]) -> Result<Self> {
         match self.0.iter().find(|field| !known.contains(&field.key)) {
             Some(field) => Err(Error::unknown("key", field.key, known).at(field.place())),
             None => Ok(self),
@@ -48,12 +48,12 @@ impl<'a> Table<'a> {
 }
 
 impl<'a> Field<'a> {
-    pub fn place(self) -> Place {
+    pub(super) fn place(self) -> Place {
         Place(self.lines.place(self.offset))
     }
 
     /// The value as a table. `form` shows how to write one.
-    pub fn table(self, form: &str) -> Result<Table<'a>> {
+    pub(super) fn table(self, form: &str) -> Result<Table<'a>> {
         match self.value {
             DeValue::Table(table) => Ok(Table::new(table, self.lines)),
             _ => Err(self.mistyped("a table").hint(format!("write {form}"))),
@@ -61,7 +61,7 @@ impl<'a> Field<'a> {
     }
 
     /// The items, if the value is an array. Each has this field's key and its own place.
-    pub fn items(self) -> Option<impl Iterator<Item = Field<'a>>> {
+    pub(super) fn items(self) -> Option<impl Iterator<Item = Field<'a>>> {
         let items = self.value.as_array()?.iter();
         Some(items.map(move |item| Self {
             value: item.get_ref(),
@@ -71,17 +71,17 @@ impl<'a> Field<'a> {
     }
 
     /// The items of an array, or else the value itself.
-    pub fn one_or_more(self) -> Vec<Field<'a>> {
+    pub(super) fn one_or_more(self) -> Vec<Field<'a>> {
         self.items().map_or_else(|| vec![self], Iterator::collect)
     }
 
-    pub fn string(self) -> Result<String> {
+    pub(super) fn string(self) -> Result<String> {
         let text = self.value.as_str().map(str::to_owned);
         text.ok_or_else(|| self.mistyped("a string").hint("write it as text in double quotes"))
     }
 
     /// The value, unless it is an array, a table or a date.
-    pub fn scalar(self) -> Result<Option<Value>> {
+    pub(super) fn scalar(self) -> Result<Option<Value>> {
         let value = match self.value {
             DeValue::String(text) => Some(Value::Text(text.to_string())),
             DeValue::Boolean(flag) => Some(Value::Bool(*flag)),
@@ -101,7 +101,7 @@ impl<'a> Field<'a> {
         })
     }
 
-    pub fn mistyped(self, expected: &str) -> Error {
+    pub(super) fn mistyped(self, expected: &str) -> Error {
         let found = self.value.type_str();
         let article = if found.starts_with(['a', 'i']) { "an" } else { "a" };
         Error::input(format!("`{}` must be {expected}, not {article} {found}", self.key))

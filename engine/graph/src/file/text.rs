@@ -71,12 +71,12 @@ pub(super) struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub fn new(text: &'a str, file: &'a str) -> Self {
+    pub(super) fn new(text: &'a str, file: &'a str) -> Self {
         let later = text.match_indices('\n').map(|(i, _)| i + 1);
         Self { text, file, starts: [0].into_iter().chain(later).collect() }
     }
 
-    pub fn place(&self, byte_offset: usize) -> String {
+    pub(super) fn place(&self, byte_offset: usize) -> String {
         let offset = self.text.floor_char_boundary(byte_offset);
         let line = self.starts.partition_point(|&start| start <= offset);
         let before = self.text[self.starts[line - 1]..offset].trim_start_matches(BOM);

@@ -82,7 +82,7 @@ pub enum Action {
 }
 
 /// The number of prompts in the inputs of a step's task, once they are all made.
-pub type Count<'c> = &'c dyn Fn(u64, usize) -> usize;
+pub(crate) type Count<'c> = &'c dyn Fn(u64, usize) -> usize;
 
 impl<'a> Scheduler<'a> {
     /// An empty window, whose first step will be `step`.

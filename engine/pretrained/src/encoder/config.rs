@@ -14,7 +14,7 @@ pub(super) enum Family {
 }
 
 impl Family {
-    pub fn of(config: &Value) -> Option<Self> {
+    pub(super) fn of(config: &Value) -> Option<Self> {
         match config["model_type"].as_str()? {
             "bert" => Some(Self::Bert),
             "distilbert" => Some(Self::DistilBert),
@@ -33,7 +33,7 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub fn new(config: &Value) -> Result<Self> {
+    pub(super) fn new(config: &Value) -> Result<Self> {
         let family = Family::of(config).ok_or_else(|| {
             unsupported(
                 "model_type",

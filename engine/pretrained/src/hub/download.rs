@@ -24,7 +24,7 @@ pub(super) enum Failure {
 }
 
 impl Failure {
-    pub fn explain(self, repository: &str, name: &str) -> Error {
+    pub(super) fn explain(self, repository: &str, name: &str) -> Error {
         let doing = format!("cannot download {name} of `{repository}`");
         match self {
             Self::Absent => Error::input(format!("{doing}: the hub has no such file")),

@@ -32,7 +32,7 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn open(repository: &str, revision: &str) -> Result<Self> {
+    pub(crate) fn open(repository: &str, revision: &str) -> Result<Self> {
         let root =
             hf_hub::resolve_cache_dir().join(format!("models--{}", repository.replace('/', "--")));
         let at = |commit: &str| Self {
@@ -74,12 +74,12 @@ impl Snapshot {
         }
     }
 
-    pub fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         &self.folder
     }
 
     /// The path of a file, downloaded if need be; `None` if this commit has no such file.
-    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+    pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.folder.join(name);
         if path.is_file() {
             return Ok(Some(path));

@@ -23,7 +23,7 @@ pub(super) struct Template {
 
 impl Template {
     /// `tokens` are the variables such as `bos_token`, with their texts.
-    pub fn new(source: &str, tokens: &[(&'static str, String)]) -> Result<Self> {
+    pub(super) fn new(source: &str, tokens: &[(&'static str, String)]) -> Result<Self> {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(Error::run)?);
@@ -38,11 +38,11 @@ impl Template {
         Ok(Self { environment })
     }
 
-    pub fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String> {
+    pub(super) fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String> {
         self.render_with(messages, &[], add_generation_prompt)
     }
 
-    pub fn render_with(
+    pub(super) fn render_with(
         &self,
         messages: &[Value],
         tools: &[Value],
@@ -59,7 +59,7 @@ impl Template {
     }
 
     /// Renders a conversation up to where the assistant writes next.
-    pub fn open(&self, mut messages: Vec<Value>, tools: &[Value]) -> Result<String> {
+    pub(super) fn open(&self, mut messages: Vec<Value>, tools: &[Value]) -> Result<String> {
         let Some(content) = open_turn(&mut messages) else {
             return self.render_with(&messages, tools, true);
         };

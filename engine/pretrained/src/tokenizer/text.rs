@@ -11,12 +11,12 @@ pub(super) enum Text {
 
 impl Text {
     /// Null and the empty list both stand for no text.
-    pub fn parse_optional(value: &Value, what: &str) -> Result<Option<Self>> {
+    pub(super) fn parse_optional(value: &Value, what: &str) -> Result<Option<Self>> {
         let is_absent = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
         if is_absent { Ok(None) } else { Self::parse(value, what).map(Some) }
     }
 
-    pub fn parse(value: &Value, what: &str) -> Result<Self> {
+    pub(super) fn parse(value: &Value, what: &str) -> Result<Self> {
         let is_message = |message: &Value| {
             let content = &message["content"];
             message["role"].is_string()
@@ -35,7 +35,7 @@ impl Text {
         }
     }
 
-    pub fn into_messages(self, role: &str) -> Vec<Value> {
+    pub(super) fn into_messages(self, role: &str) -> Vec<Value> {
         match self {
             Self::Plain(text) => vec![json!({ "role": role, "content": text })],
             Self::Messages(messages) => messages,
@@ -43,7 +43,7 @@ impl Text {
     }
 
     /// This prompt as a conversation that ends with `reply`, which finishes an open assistant turn.
-    pub fn answered(self, reply: &str) -> Vec<Value> {
+    pub(super) fn answered(self, reply: &str) -> Vec<Value> {
         let mut messages = self.into_messages("user");
         match open_turn(&mut messages) {
             Some(content) => content.push_str(reply),
@@ -53,7 +53,7 @@ impl Text {
     }
 
     /// The text for a model that has no chat template.
-    pub fn joined(&self) -> String {
+    pub(super) fn joined(&self) -> String {
         let messages = match self {
             Self::Plain(text) => return text.clone(),
             Self::Messages(messages) => messages,
@@ -67,7 +67,7 @@ impl Text {
     }
 
     /// Plain text may stop in mid-word, so only messages are set apart from their reply.
-    pub fn followed_by(&self, reply: &str) -> String {
+    pub(super) fn followed_by(&self, reply: &str) -> String {
         let is_ink = |c: char| !c.is_whitespace();
         let mut text = self.joined();
         if matches!(self, Self::Messages(_)) && text.ends_with(is_ink) && reply.starts_with(is_ink)

@@ -15,19 +15,19 @@ pub(super) struct Mapped(Mmap);
 
 #[allow(unsafe_code)]
 impl Mapped {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         // SAFETY: sound while nobody changes the file in place. The hub's cache never does, and
         // `WeightsWriter` replaces a file rather than overwriting it.
         unsafe { Mmap::map(&file) }.map(Self)
     }
 
-    pub fn bytes(&self) -> &[u8] {
+    pub(super) fn bytes(&self) -> &[u8] {
         &self.0
     }
 
     /// Drops these bytes from the process's memory. Reading them again brings them back.
-    pub fn release(&self, bytes: Range<usize>) {
+    pub(super) fn release(&self, bytes: Range<usize>) {
         let start = bytes.start.saturating_sub(FAULT_BYTES_MAX);
         let end = (bytes.end + FAULT_BYTES_MAX).min(self.0.len());
         // SAFETY: the range lies in a read-only mapping of a file, so a dropped page returns with

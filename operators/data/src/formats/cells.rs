@@ -9,7 +9,7 @@ use crate::cursor::{Cursor, Position};
 use crate::limits::{COLUMNS_MAX, ROW_BYTES_MAX, too_long, too_wide};
 
 #[derive(Clone, Copy)]
-pub struct Dialect {
+pub(crate) struct Dialect {
     pub separator: u8,
     /// Whether a space follows each separator.
     pub padded: bool,
@@ -17,7 +17,7 @@ pub struct Dialect {
     pub quoted: bool,
 }
 
-pub struct Record {
+pub(crate) struct Record {
     pub start: Position,
     /// As in the file, without the line end.
     pub bytes: Vec<u8>,
@@ -28,14 +28,14 @@ pub struct Record {
 
 impl Record {
     /// The number of cells that are not blank.
-    pub fn filled(&self) -> usize {
+    pub(crate) fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
     }
 }
 
 impl Dialect {
     /// The next record that is not blank.
-    pub fn next_filled(self, cursor: &mut Cursor) -> Result<Option<Record>> {
+    pub(crate) fn next_filled(self, cursor: &mut Cursor) -> Result<Option<Record>> {
         while cursor.peek()?.is_some() {
             cursor.eat_byte_order_mark()?;
             let line = cursor.position().line;
@@ -47,7 +47,7 @@ impl Dialect {
         Ok(None)
     }
 
-    pub fn record(self, cursor: &mut Cursor) -> Result<Record> {
+    pub(crate) fn record(self, cursor: &mut Cursor) -> Result<Record> {
         let start = cursor.position();
         let mut record =
             Record { start, bytes: Vec::new(), cells: Vec::new(), has_stray_quote: false };

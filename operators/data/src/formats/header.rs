@@ -15,7 +15,7 @@ const SEPARATORS: [u8; 4] = *b",\t;|";
 const SAMPLE_RECORDS: usize = 20;
 
 #[derive(Clone)]
-pub struct Header {
+pub(crate) struct Header {
     pub dialect: Dialect,
     pub start: Position,
     /// Trimmed. Empty for a column with no name; the last always has one.
@@ -33,7 +33,7 @@ struct Guess {
 
 impl Header {
     /// `preferred` is the separator to use where the content does not decide.
-    pub fn find(name: &str, store: &Store, preferred: u8) -> Result<Self> {
+    pub(crate) fn find(name: &str, store: &Store, preferred: u8) -> Result<Self> {
         let Guess { mut dialect, header, .. } = best_guess(name, store, preferred)?;
         let separators = header.bytes.split(|&byte| byte == dialect.separator).skip(1);
         let mut after_separators = separators.filter(|cell| !cell.is_empty()).peekable();
@@ -55,7 +55,7 @@ impl Header {
 }
 
 /// Whether text with no telling extension starts with a header. Excel saves tables as `.txt`.
-pub fn starts_table(name: &str, store: &Store) -> bool {
+pub(super) fn starts_table(name: &str, store: &Store) -> bool {
     best_guess(name, store, b'\t').is_ok_and(|guess| {
         // "Question, then answer" is a sentence.
         let is_name =

@@ -12,7 +12,7 @@ use crate::part::{Part, Span};
 use crate::store::Store;
 
 /// Reads a file that may also be one object that holds all the rows.
-pub fn read(name: &str, store: Arc<Store>) -> Result<Part> {
+pub(crate) fn read(name: &str, store: Arc<Store>) -> Result<Part> {
     match json_document::read(name, &store)? {
         Some(part) => Ok(part),
         None => read_lines(name, store),
@@ -20,7 +20,7 @@ pub fn read(name: &str, store: Arc<Store>) -> Result<Part> {
 }
 
 /// Reads rows that follow each other, on one line each or on several, or one array of rows.
-pub fn read_lines(name: &str, store: Arc<Store>) -> Result<Part> {
+pub(crate) fn read_lines(name: &str, store: Arc<Store>) -> Result<Part> {
     let mut cursor = Cursor::new(name, &store, Position::START);
     let mut spans = Vec::new();
     if cursor.skip_space()? == Some(b'[') {
@@ -40,14 +40,14 @@ pub fn read_lines(name: &str, store: Arc<Store>) -> Result<Part> {
 }
 
 /// Checks the array of rows at the cursor.
-pub fn list(cursor: &mut Cursor) -> Result<Vec<Span>> {
+pub(crate) fn list(cursor: &mut Cursor) -> Result<Vec<Span>> {
     let mut spans = Vec::new();
     each_item(cursor, b']', |cursor| row(cursor).map(|span| spans.push(span)))?;
     Ok(spans)
 }
 
 /// Lets `item` take each item of the array or object at the cursor, up to the `closer`.
-pub fn each_item(
+pub(crate) fn each_item(
     cursor: &mut Cursor,
     closer: u8,
     mut item: impl FnMut(&mut Cursor) -> Result<()>,
@@ -77,14 +77,14 @@ pub fn each_item(
 }
 
 /// Checks the row at the cursor.
-pub fn row(cursor: &mut Cursor) -> Result<Span> {
+pub(crate) fn row(cursor: &mut Cursor) -> Result<Span> {
     let start = cursor.position();
     let checked = json_value::take(cursor).and_then(|bytes| decode(&bytes).map(|_| bytes));
     Ok(Span::new(start, &checked.map_err(|e| cursor.blame(start.line, e))?))
 }
 
 /// A row is an object, or a string that stands for the column `text`.
-pub fn decode(bytes: &[u8]) -> Result<Fields> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<Fields> {
     let kind = match json_value::parse(bytes)? {
         Value::Object(fields) => return Ok(fields),
         text @ Value::String(_) => return Ok(Fields::from_iter([("text".to_owned(), text)])),

@@ -39,7 +39,7 @@ impl Member {
 }
 
 /// The rows that the object holds, or `None` if the file is not one such object.
-pub fn read(name: &str, store: &Arc<Store>) -> Result<Option<Part>> {
+pub(super) fn read(name: &str, store: &Arc<Store>) -> Result<Option<Part>> {
     let mut cursor = Cursor::new(name, store, Position::START);
     if cursor.skip_space()? != Some(b'{') {
         return Ok(None);

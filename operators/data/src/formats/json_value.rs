@@ -8,7 +8,7 @@ use crate::limits::{DEPTH_MAX, ROW_BYTES_MAX, too_deep, too_long};
 
 /// Takes the bytes of the value at the cursor. Of a broken value it takes just enough for
 /// [`parse`] to name the fault, so that a row cut short does not swallow the rows after it.
-pub fn take(cursor: &mut Cursor) -> Result<Vec<u8>> {
+pub(super) fn take(cursor: &mut Cursor) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut depth = 0;
     let mut previous = b'[';
@@ -57,7 +57,7 @@ fn take_string(cursor: &mut Cursor, bytes: &mut Vec<u8>) -> Result<bool> {
 }
 
 /// Parses a value and drops its null-valued keys, which columnar files add to fill their gaps.
-pub fn parse(bytes: &[u8]) -> Result<Value> {
+pub(super) fn parse(bytes: &[u8]) -> Result<Value> {
     let mut value = match serde_json::from_slice(bytes) {
         Ok(value) if !has_huge_number(&value) => value,
         _ => serde_json::from_slice(&respell_numbers(bytes)).map_err(|e| explain(bytes, &e))?,

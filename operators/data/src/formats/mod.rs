@@ -2,10 +2,10 @@
 
 mod cells;
 mod header;
-pub mod json;
+pub(crate) mod json;
 mod json_document;
 mod json_value;
-pub mod parquet;
+pub(crate) mod parquet;
 mod table;
 mod text;
 
@@ -20,11 +20,11 @@ use crate::store::Store;
 use crate::{Fields, encoding, unpack};
 use header::Header;
 
-pub const FORMATS_HINT: &str =
+pub(crate) const FORMATS_HINT: &str =
     "data files are .jsonl, .json, .csv, .tsv, .txt (each also as .gz) or .parquet";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Format {
+pub(crate) enum Format {
     JsonLines,
     Json,
     /// With the separator that the extension suggests.
@@ -34,7 +34,7 @@ pub enum Format {
 }
 
 impl Format {
-    pub fn named_by(path: &Path) -> Option<Self> {
+    pub(crate) fn named_by(path: &Path) -> Option<Self> {
         Some(match extension(path)?.as_str() {
             "jsonl" | "ndjson" | "jsonlines" => Self::JsonLines,
             "json" => Self::Json,
@@ -48,7 +48,7 @@ impl Format {
 }
 
 /// How the bytes of one row become its columns.
-pub enum Codec {
+pub(crate) enum Codec {
     Json,
     /// JSON that we wrote from a file stored by column, whose rows have no line.
     Transposed,
@@ -57,7 +57,7 @@ pub enum Codec {
 }
 
 impl Codec {
-    pub fn decode(&self, bytes: Vec<u8>) -> Result<Fields> {
+    pub(crate) fn decode(&self, bytes: Vec<u8>) -> Result<Fields> {
         match self {
             Self::Json | Self::Transposed => json::decode(&bytes),
             Self::Table(header) => table::decode(header, bytes),
@@ -67,7 +67,7 @@ impl Codec {
 }
 
 /// Checks and indexes one file.
-pub fn read(path: &Path) -> Result<Part> {
+pub(crate) fn read(path: &Path) -> Result<Part> {
     let name = path.display().to_string();
     let read = || {
         let (file, head) = unpack::open(path)?;
@@ -82,7 +82,7 @@ pub fn read(path: &Path) -> Result<Part> {
     read().map_err(|e| e.at(&name))
 }
 
-pub fn no_rows() -> Error {
+pub(crate) fn no_rows() -> Error {
     Error::input("the data has no rows").hint("check that the export or download finished")
 }
 

@@ -17,11 +17,11 @@ use crate::Fields;
 use crate::limits::{DEPTH_MAX, too_deep};
 use crate::part::{Part, Transposer};
 
-pub const MAGIC: &[u8] = b"PAR1";
+pub(crate) const MAGIC: &[u8] = b"PAR1";
 /// Values that each column reads ahead. Few, since one value can be a long document.
 const BATCH_VALUES: usize = 64;
 
-pub fn read(name: &str, file: File) -> Result<Part> {
+pub(crate) fn read(name: &str, file: File) -> Result<Part> {
     without_panics(|| {
         let reader = SerializedFileReader::new(file).map_err(damaged)?;
         check(reader.metadata())?;

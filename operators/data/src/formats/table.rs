@@ -13,7 +13,7 @@ use crate::cursor::{Cursor, Position};
 use crate::part::{Part, Span};
 use crate::store::Store;
 
-pub fn read(name: &str, store: Arc<Store>, preferred_separator: u8) -> Result<Part> {
+pub(super) fn read(name: &str, store: Arc<Store>, preferred_separator: u8) -> Result<Part> {
     let mut header = Header::find(name, &store, preferred_separator)?;
     let spans = match index(name, &store, &header)? {
         Indexed::Rows(spans) => spans,
@@ -88,7 +88,7 @@ fn check_width(header: &Header, record: &Record) -> Result<()> {
     }
 }
 
-pub fn decode(header: &Header, bytes: Vec<u8>) -> Result<Fields> {
+pub(super) fn decode(header: &Header, bytes: Vec<u8>) -> Result<Fields> {
     let store = Store::Memory(bytes);
     let record = header.dialect.record(&mut Cursor::new("", &store, Position::START))?;
     let named = header.names.iter().zip(record.cells).filter(|(name, _)| !name.is_empty());

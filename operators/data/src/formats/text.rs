@@ -10,7 +10,7 @@ use crate::cursor::{Cursor, Position};
 use crate::part::{Part, Span};
 use crate::store::Store;
 
-pub fn read(name: &str, store: Arc<Store>) -> Result<Part> {
+pub(super) fn read(name: &str, store: Arc<Store>) -> Result<Part> {
     let mut cursor = Cursor::new(name, &store, Position::START);
     let mut spans = Vec::new();
     let mut line = Vec::new();
@@ -28,6 +28,6 @@ pub fn read(name: &str, store: Arc<Store>) -> Result<Part> {
 }
 
 /// Trailing spaces cannot be seen in an editor, yet they change how a prompt is tokenized.
-pub fn decode(line: &[u8]) -> Fields {
+pub(super) fn decode(line: &[u8]) -> Fields {
     Fields::from_iter([("text".to_owned(), String::from_utf8_lossy(line.trim_ascii_end()).into())])
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{Reply, parsed, text};
 
-pub enum Tests {
+pub(super) enum Tests {
     /// Python that calls the reply's functions.
     Calls {
         source: String,
@@ -19,7 +19,7 @@ pub enum Tests {
 }
 
 impl Tests {
-    pub fn of(row: &Reply) -> Result<Self> {
+    pub(super) fn of(row: &Reply) -> Result<Self> {
         let holders = ["input_output", "tests", "test_cases"].map(|name| row.nested(name));
         let is_streams = |holder: &Value| holder.get("inputs").is_some();
         let beside =

@@ -16,13 +16,13 @@ const HARNESS: &str = include_str!("harness.py");
 const BROKEN_TESTS: i32 = 3;
 
 #[derive(Clone, Copy)]
-pub struct Code {
+pub(crate) struct Code {
     limits: Limits,
     workers: Option<usize>,
 }
 
 impl Code {
-    pub fn new(options: &mut Options) -> Result<Self> {
+    pub(crate) fn new(options: &mut Options) -> Result<Self> {
         let default = Limits::default();
         let memory_mb = options.count("memory_mb", 64..=1 << 20)?;
         let output_mb = options.count("output_mb", 1..=1024)?;
@@ -36,11 +36,11 @@ impl Code {
         Ok(Self { limits, workers: options.count("workers", 1..=1024)? })
     }
 
-    pub fn check(row: &Reply) -> Result<()> {
+    pub(crate) fn check(row: &Reply) -> Result<()> {
         Tests::of(row).map(drop)
     }
 
-    pub fn start(self, threads: usize) -> Result<impl Reward + use<>> {
+    pub(crate) fn start(self, threads: usize) -> Result<impl Reward + use<>> {
         let (sandbox, workers) = (Sandbox::new(self.limits)?, self.workers.unwrap_or(threads));
         Ok(move |replies: &[Reply]| parallel::map(replies, workers, |it| score(&sandbox, it)))
     }

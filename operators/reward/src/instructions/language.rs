@@ -19,7 +19,7 @@ fn languages() -> Vec<(&'static str, Lang)> {
     codes.chunks(2).filter_map(|pair| Some((pair[0], Lang::from_code(pair[1])?))).collect()
 }
 
-pub fn is_in(text: &str, code: &str) -> Result<bool> {
+pub(super) fn is_in(text: &str, code: &str) -> Result<bool> {
     let code = code.split('-').next().unwrap_or(code);
     let known = languages().into_iter().map(|(code, _)| code).chain(["sw"]);
     if !known.clone().any(|known| known == code) {
@@ -28,7 +28,7 @@ pub fn is_in(text: &str, code: &str) -> Result<bool> {
     Ok(detect(text) == Some(code))
 }
 
-pub fn is_english(text: &str) -> bool {
+pub(super) fn is_english(text: &str) -> bool {
     detect(text) == Some("en")
 }
 

@@ -11,17 +11,17 @@ use serde_json::Value;
 use crate::{Reply, Score, text};
 
 #[derive(Clone, Copy)]
-pub struct Instructions {
+pub(crate) struct Instructions {
     /// All or nothing, rather than the share that a reply keeps.
     pub all: bool,
 }
 
 impl Instructions {
-    pub fn check(row: &Reply) -> Result<()> {
+    pub(crate) fn check(row: &Reply) -> Result<()> {
         kept(row, "").map(drop)
     }
 
-    pub fn score(self, reply: &Reply) -> Result<Score> {
+    pub(crate) fn score(self, reply: &Reply) -> Result<Score> {
         // What is thought and not said is bound by no instruction.
         let said = reply.response.rsplit_once("</think>").map_or(reply.response, |it| it.1.trim());
         let kept = kept(reply, said)?;

@@ -1,23 +1,23 @@
 //! Counts of a text's parts.
 
 /// Whatever the letter case.
-pub fn occurrences(text: &str, part: &str) -> usize {
+pub(super) fn occurrences(text: &str, part: &str) -> usize {
     text.to_lowercase().matches(&part.to_lowercase()).count()
 }
 
-pub fn is_upper(text: &str) -> bool {
+pub(super) fn is_upper(text: &str) -> bool {
     text.contains(char::is_uppercase) && !text.contains(char::is_lowercase)
 }
 
 /// A hyphenated word is one word. The "I" of "I'm" is one, too.
-pub fn capital_words(text: &str) -> usize {
+pub(super) fn capital_words(text: &str) -> usize {
     let words = regex!(r"(\w+(?:[-./]\w+)*)(?:['’]\w+)?").captures_iter(text);
     words.filter(|word| is_upper(&word[1])).count()
 }
 
 /// The trimmed texts between `divider`s, which may also open and close the whole. `None` if two
 /// dividers have nothing between them.
-pub fn parts<'a>(text: &'a str, divider: &str) -> Option<Vec<&'a str>> {
+pub(super) fn parts<'a>(text: &'a str, divider: &str) -> Option<Vec<&'a str>> {
     let mut parts: Vec<&str> = text.split(divider).map(str::trim).collect();
     parts.pop_if(|last| last.is_empty());
     parts.drain(..usize::from(parts.first() == Some(&"")));
@@ -25,20 +25,20 @@ pub fn parts<'a>(text: &'a str, divider: &str) -> Option<Vec<&'a str>> {
 }
 
 /// Stretches of a line within `*` or `**`.
-pub fn highlights(text: &str) -> usize {
+pub(super) fn highlights(text: &str) -> usize {
     let [single, double] = [regex!(r"\*([^\n*]*)\*"), regex!(r"\*\*([^\n*]*)\*\*")];
     let found = single.captures_iter(text).chain(double.captures_iter(text));
     found.filter(|found| !found[1].trim().is_empty()).count()
 }
 
 /// In lower case, without quotes and punctuation.
-pub fn first_word(text: &str) -> String {
+pub(super) fn first_word(text: &str) -> String {
     let word = text.split_whitespace().next().unwrap_or("").trim_start_matches(['\'', '"']);
     word.split(['.', ',', '?', '!', '\'', '"']).next().unwrap_or("").to_lowercase()
 }
 
 /// A sentence ends at `.`, `!` or `?` before a space, but not at an abbreviation or an ellipsis.
-pub fn sentences(text: &str) -> usize {
+pub(super) fn sentences(text: &str) -> usize {
     let abbreviation = regex!(
         r#"^["'(*]*(?:(?i:mrs?|ms|dr|prof|st|jr|sr|vs|inc|ltd|co|corp|(?:[a-z]\.)+[a-z])|[A-Z])\.$"#
     );

@@ -15,7 +15,7 @@ const WORK_MAX: u64 = 20_000;
 const NUMBER_BITS_MAX: u64 = 8192;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Atom {
+pub(super) enum Atom {
     /// A prime or -1, to a power between 0 and 1.
     Radicand(i64),
     /// A variable or a function's value, by its place in [`Algebra::unknowns`].
@@ -23,54 +23,54 @@ pub enum Atom {
 }
 
 /// Atoms and their exponents, none of them zero.
-pub type Powers = BTreeMap<Atom, BigRational>;
+pub(super) type Powers = BTreeMap<Atom, BigRational>;
 
 /// Terms and their coefficients, none of them zero.
-pub type Polynomial = BTreeMap<Powers, BigRational>;
+pub(super) type Polynomial = BTreeMap<Powers, BigRational>;
 
 #[derive(Clone)]
-pub struct Value {
+pub(super) struct Value {
     over: Polynomial,
     /// One, or a sum of several terms.
     under: Polynomial,
 }
 
 #[derive(Default)]
-pub struct Algebra {
+pub(super) struct Algebra {
     work: Cell<u64>,
     unknowns: RefCell<Vec<(String, Vec<Value>)>>,
 }
 
 impl Value {
-    pub fn integer(integer: i64) -> Self {
+    pub(super) fn integer(integer: i64) -> Self {
         BigRational::from_integer(integer.into()).into()
     }
 
-    pub fn term(powers: Powers, coefficient: BigRational) -> Self {
+    pub(super) fn term(powers: Powers, coefficient: BigRational) -> Self {
         let over = (!coefficient.is_zero()).then_some((powers, coefficient)).into_iter().collect();
         Self { over, under: one() }
     }
 
-    pub fn as_polynomial(&self) -> Option<&Polynomial> {
+    pub(super) fn as_polynomial(&self) -> Option<&Polynomial> {
         (self.under.len() == 1).then_some(&self.over)
     }
 
-    pub fn as_term(&self) -> Option<(&Powers, &BigRational)> {
+    pub(super) fn as_term(&self) -> Option<(&Powers, &BigRational)> {
         self.as_polynomial().filter(|terms| terms.len() == 1)?.first_key_value()
     }
 
-    pub fn as_rational(&self) -> Option<BigRational> {
+    pub(super) fn as_rational(&self) -> Option<BigRational> {
         if self.over.is_empty() {
             return Some(BigRational::zero());
         }
         self.as_term().filter(|(powers, _)| powers.is_empty()).map(|(_, number)| number.clone())
     }
 
-    pub fn as_integer(&self) -> Option<i64> {
+    pub(super) fn as_integer(&self) -> Option<i64> {
         self.as_rational().filter(BigRational::is_integer)?.to_integer().to_i64()
     }
 
-    pub fn negated(mut self) -> Self {
+    pub(super) fn negated(mut self) -> Self {
         for coefficient in self.over.values_mut() {
             *coefficient = -&*coefficient;
         }
@@ -85,13 +85,13 @@ impl From<BigRational> for Value {
 }
 
 impl Algebra {
-    pub fn spend(&self, work: u64) -> Option<()> {
+    pub(super) fn spend(&self, work: u64) -> Option<()> {
         self.work.set(self.work.get().saturating_add(work));
         (self.work.get() <= WORK_MAX).then_some(())
     }
 
     /// A variable, or a function's value: the same atom for the same name and equal arguments.
-    pub fn unknown(&self, name: &str, arguments: &[Value]) -> Option<Atom> {
+    pub(super) fn unknown(&self, name: &str, arguments: &[Value]) -> Option<Atom> {
         for (index, (known, theirs)) in self.unknowns.borrow().iter().enumerate() {
             if known == name
                 && theirs.len() == arguments.len()
@@ -106,18 +106,18 @@ impl Algebra {
         Some(Atom::Unknown(unknowns.len() - 1))
     }
 
-    pub fn equal(&self, a: &Value, b: &Value) -> Option<bool> {
+    pub(super) fn equal(&self, a: &Value, b: &Value) -> Option<bool> {
         Some(self.product(&a.over, &b.under)? == self.product(&b.over, &a.under)?)
     }
 
     /// The rational that `b` must be multiplied by to give `a`, if there is one. Never zero.
-    pub fn ratio(&self, a: &Value, b: &Value) -> Option<BigRational> {
+    pub(super) fn ratio(&self, a: &Value, b: &Value) -> Option<BigRational> {
         let (a, b) = (self.product(&a.over, &b.under)?, self.product(&b.over, &a.under)?);
         let ratio = a.values().next()? / b.values().next()?;
         (self.product(&b, &Value::from(ratio.clone()).over)? == a).then_some(ratio)
     }
 
-    pub fn add(&self, a: &Value, b: &Value) -> Option<Value> {
+    pub(super) fn add(&self, a: &Value, b: &Value) -> Option<Value> {
         let mut over = self.product(&a.over, &b.under)?;
         for (powers, coefficient) in self.product(&b.over, &a.under)? {
             self.accumulate(&mut over, powers, coefficient)?;
@@ -125,12 +125,12 @@ impl Algebra {
         Some(Value { over, under: self.product(&a.under, &b.under)? })
     }
 
-    pub fn multiply(&self, a: &Value, b: &Value) -> Option<Value> {
+    pub(super) fn multiply(&self, a: &Value, b: &Value) -> Option<Value> {
         let over = self.product(&a.over, &b.over)?;
         Some(Value { over, under: self.product(&a.under, &b.under)? })
     }
 
-    pub fn divide(&self, a: &Value, b: &Value) -> Option<Value> {
+    pub(super) fn divide(&self, a: &Value, b: &Value) -> Option<Value> {
         let (over, under) = (self.product(&a.over, &b.under)?, self.product(&a.under, &b.over)?);
         if under.len() > 1 {
             return Some(Value { over, under });
@@ -141,7 +141,7 @@ impl Algebra {
         Some(Value { over, under: one() })
     }
 
-    pub fn atom_power(&self, atom: Atom, exponent: BigRational) -> Option<Value> {
+    pub(super) fn atom_power(&self, atom: Atom, exponent: BigRational) -> Option<Value> {
         let mut over = Polynomial::new();
         self.accumulate(&mut over, Powers::from([(atom, exponent)]), BigRational::one())?;
         Some(Value { over, under: one() })

@@ -5,7 +5,7 @@ use num_traits::Signed;
 use super::algebra::{Algebra, Value};
 use super::token::Token;
 
-pub enum Answer {
+pub(super) enum Answer {
     Amount(Amount),
     Infinity {
         negative: bool,
@@ -31,14 +31,14 @@ pub enum Answer {
     Choice(Vec<Answer>),
 }
 
-pub struct Amount {
+pub(super) struct Amount {
     pub value: Value,
     /// The power of ten that a word such as "percent" or "million" stands for.
     pub scale: i64,
     pub units: Vec<String>,
 }
 
-pub struct Equation {
+pub(super) struct Equation {
     /// The left side, if it only names the right.
     pub name: Option<Vec<Token>>,
     pub right: Box<Answer>,
@@ -61,7 +61,7 @@ impl From<Value> for Answer {
     }
 }
 
-pub fn equal(algebra: &Algebra, given: &Answer, wanted: &Answer) -> bool {
+pub(super) fn equal(algebra: &Algebra, given: &Answer, wanted: &Answer) -> bool {
     use Answer::{Choice, Inequality, Infinity, List, Matrix, Ratio, Set, Text, Tuple};
     let same = |a, b| equal(algebra, a, b);
     let in_order = |a: &[Answer], b: &[Answer]| {

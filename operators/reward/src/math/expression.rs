@@ -8,10 +8,10 @@ use super::token::Token::{self, Command, Letter, Number, Sign};
 use super::words;
 
 /// Bounds the recursion, and with it the stack.
-pub const DEPTH_MAX: usize = 24;
+pub(super) const DEPTH_MAX: usize = 24;
 
 /// `None` unless `tokens` are exactly one expression with a value.
-pub fn evaluate(algebra: &Algebra, tokens: &[Token]) -> Option<Value> {
+pub(super) fn evaluate(algebra: &Algebra, tokens: &[Token]) -> Option<Value> {
     let mut parser = Parser { algebra, rest: tokens, depth: 0 };
     parser.sum().filter(|_| parser.rest.is_empty())
 }

@@ -5,18 +5,18 @@ use regex::Regex;
 use crate::text::conclusion;
 
 /// The answer that a reply marks as final, else its last number.
-pub fn from_reply(response: &str) -> &str {
+pub(super) fn from_reply(response: &str) -> &str {
     offered(response).unwrap_or_else(|| conclusion(response).trim())
 }
 
 /// The same, or `None` if it has neither.
-pub fn offered(response: &str) -> Option<&str> {
+pub(crate) fn offered(response: &str) -> Option<&str> {
     let text = conclusion(response).trim();
     marked(text).or_else(|| last_number(text))
 }
 
 /// The answer that a worked solution marks as final, else the whole text.
-pub fn from_reference(reference: &str) -> &str {
+pub(super) fn from_reference(reference: &str) -> &str {
     let text = conclusion(reference).trim();
     marked(text).unwrap_or(text)
 }
@@ -29,7 +29,7 @@ fn marked(text: &str) -> Option<&str> {
 }
 
 /// The last box that is closed and not empty. An empty one echoes the prompt.
-pub fn last_box(text: &str) -> Option<&str> {
+pub(crate) fn last_box(text: &str) -> Option<&str> {
     let mut open = Vec::new();
     let mut last: Option<(usize, &str)> = None;
     let marks = regex!(r"\\(?:boxed|fbox|framebox)\s*\{|\\boxed +[^\s${}]+|\\[\\{}]|[{}]");

@@ -11,11 +11,11 @@ const DIVISOR_MAX: i64 = 1000;
 
 impl Algebra {
     /// A variable, or a value about which nothing more is known.
-    pub fn opaque(&self, name: &str, arguments: &[Value]) -> Option<Value> {
+    pub(super) fn opaque(&self, name: &str, arguments: &[Value]) -> Option<Value> {
         self.atom_power(self.unknown(name, arguments)?, BigRational::one())
     }
 
-    pub fn power(&self, base: &Value, exponent: &Value) -> Option<Value> {
+    pub(super) fn power(&self, base: &Value, exponent: &Value) -> Option<Value> {
         let Some(terms) = exponent.as_polynomial() else {
             return self.opaque("^", &[base.clone(), exponent.clone()]);
         };
@@ -32,32 +32,32 @@ impl Algebra {
         Some(product)
     }
 
-    pub fn square_root(&self, value: &Value) -> Option<Value> {
+    pub(super) fn square_root(&self, value: &Value) -> Option<Value> {
         self.rational_power(value, &BigRational::new(1.into(), 2.into()))
     }
 
-    pub fn factorial(&self, value: &Value) -> Option<Value> {
+    pub(super) fn factorial(&self, value: &Value) -> Option<Value> {
         if value.as_rational().is_none() {
             return self.opaque("!", std::slice::from_ref(value));
         }
         self.falling(value, value.as_integer()?)
     }
 
-    pub fn binomial(&self, n: &Value, k: &Value) -> Option<Value> {
+    pub(super) fn binomial(&self, n: &Value, k: &Value) -> Option<Value> {
         let Some(count) = k.as_integer() else {
             return self.opaque("binom", &[n.clone(), k.clone()]);
         };
         self.divide(&self.falling(n, count)?, &self.factorial(k)?)
     }
 
-    pub fn absolute(&self, value: Value) -> Option<Value> {
+    pub(super) fn absolute(&self, value: Value) -> Option<Value> {
         match value.as_rational() {
             Some(number) => Some(number.abs().into()),
             None => self.opaque("|", &[value]),
         }
     }
 
-    pub fn apply(&self, function: &str, x: &Value) -> Option<Value> {
+    pub(super) fn apply(&self, function: &str, x: &Value) -> Option<Value> {
         let of = |function| self.opaque(function, std::slice::from_ref(x));
         match function {
             "tan" => self.divide(&of("sin")?, &of("cos")?),
@@ -71,7 +71,7 @@ impl Algebra {
         }
     }
 
-    pub fn log(&self, base: &Value, x: &Value) -> Option<Value> {
+    pub(super) fn log(&self, base: &Value, x: &Value) -> Option<Value> {
         self.divide(&self.natural_log(x)?, &self.natural_log(base)?)
     }
 

@@ -14,17 +14,17 @@ mod token;
 mod words;
 
 use algebra::Algebra;
-pub use extract::{last_box, offered};
+pub(crate) use extract::{last_box, offered};
 use token::Token;
 
 /// 1 if the final answer of `response` equals that of `reference`, else 0.
-pub fn grade(response: &str, reference: &str) -> f64 {
+pub(crate) fn grade(response: &str, reference: &str) -> f64 {
     let equal = equal(extract::from_reply(response), extract::from_reference(reference));
     f64::from(equal == Some(true))
 }
 
 /// Whether two final answers are equal.
-pub fn same(given: &str, other: &str) -> bool {
+pub(crate) fn same(given: &str, other: &str) -> bool {
     given == other || equal(given, other) == Some(true)
 }
 

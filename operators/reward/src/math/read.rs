@@ -7,12 +7,12 @@ use super::token::Token::{self, Command, Letter, Number, Sign, Word};
 use super::words;
 
 /// Reads a reference, in which every word counts: "June 20" is not 20.
-pub fn reference(algebra: &Algebra, tokens: &[Token]) -> Option<Answer> {
+pub(super) fn reference(algebra: &Algebra, tokens: &[Token]) -> Option<Answer> {
     Reader { algebra, depth: 0 }.whole(tokens)
 }
 
 /// Reads a reply, skipping words that lead up to its answer.
-pub fn reply(algebra: &Algebra, tokens: &[Token]) -> Option<Answer> {
+pub(super) fn reply(algebra: &Algebra, tokens: &[Token]) -> Option<Answer> {
     let is_lead = |token: &Token| match token {
         Word(word) => !words::is_hedge(word) && !words::is_connective(word),
         _ => matches!(token, Sign(':' | '≈' | '=')),

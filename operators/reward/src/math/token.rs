@@ -8,7 +8,7 @@ use super::words;
 const ANSWER_BYTES_MAX: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Token {
+pub(super) enum Token {
     /// Digits, with at most one point.
     Number(String),
     /// A variable.
@@ -22,7 +22,7 @@ pub enum Token {
 }
 
 /// The tokens of `text`; `None` if it is blank or too long.
-pub fn split(text: &str) -> Option<Vec<Token>> {
+pub(super) fn split(text: &str) -> Option<Vec<Token>> {
     if text.len() > ANSWER_BYTES_MAX {
         return None;
     }

@@ -37,16 +37,16 @@ const UNITS: &[&[&str]] = &[
 ];
 
 /// Whether plain text can name this command without a backslash.
-pub fn is_command(word: &str) -> bool {
+pub(super) fn is_command(word: &str) -> bool {
     is_function(word) || matches!(word, "sqrt" | "pi" | "inf" | "infinity" | "oo")
 }
 
-pub fn is_function(name: &str) -> bool {
+pub(super) fn is_function(name: &str) -> bool {
     matches!(name, "sin" | "cos" | "tan" | "cot" | "sec" | "csc" | "ln" | "log" | "exp")
         || matches!(name, "arcsin" | "arccos" | "arctan" | "sinh" | "cosh" | "tanh")
 }
 
-pub fn is_greek(name: &str) -> bool {
+pub(super) fn is_greek(name: &str) -> bool {
     regex!(
         "(?i)^(?:alpha|beta|gamma|delta|epsilon|zeta|eta|theta|kappa|lambda|mu|nu|xi|pi|rho|sigma\
          |tau|phi|chi|psi|omega|ell)$"
@@ -54,26 +54,26 @@ pub fn is_greek(name: &str) -> bool {
     .is_match(name)
 }
 
-pub fn is_connective(word: &str) -> bool {
+pub(super) fn is_connective(word: &str) -> bool {
     matches!(word, "and" | "or")
 }
 
-pub fn is_hedge(word: &str) -> bool {
+pub(super) fn is_hedge(word: &str) -> bool {
     HEDGES.contains(&word)
 }
 
-pub fn is_unit(word: &str) -> bool {
+pub(super) fn is_unit(word: &str) -> bool {
     known_unit(word).is_some()
 }
 
 /// One spelling for all forms of a word that follows a number; `None` if it says nothing.
-pub fn unit(word: &str) -> Option<&str> {
+pub(super) fn unit(word: &str) -> Option<&str> {
     let word = known_unit(word).unwrap_or_else(|| singular(word));
     (!FILLERS.contains(&word)).then_some(word)
 }
 
 /// The power of ten that the word multiplies a number by.
-pub fn scale(word: &str) -> Option<i64> {
+pub(super) fn scale(word: &str) -> Option<i64> {
     Some(match word {
         "percent" => -2,
         "hundred" => 2,

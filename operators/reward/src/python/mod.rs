@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{Reply, Reward, Score};
-pub use pool::Pool;
+pub(crate) use pool::Pool;
 use process::{Process, Silence};
 
 /// Crashes and hangs, with no success in between, that show the function itself to be broken.
@@ -20,7 +20,7 @@ const FAILURES_MAX: usize = 5;
 /// Importing a large library takes longer than scoring a sample should.
 const LOAD_TIMEOUT_MIN: Duration = Duration::from_secs(120);
 
-pub struct Python {
+pub(crate) struct Python {
     file: PathBuf,
     function: String,
     calling: Calling,
@@ -64,7 +64,7 @@ enum Message {
 }
 
 impl Python {
-    pub fn start(file: &Path, function: Option<&str>, timeout: Duration) -> Result<Self> {
+    pub(crate) fn start(file: &Path, function: Option<&str>, timeout: Duration) -> Result<Self> {
         let (process, function, calling) = load(file, function, timeout)?;
         let process = Some(process);
         Ok(Self { file: file.to_owned(), function, calling, timeout, process, failures: 0 })

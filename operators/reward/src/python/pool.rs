@@ -8,10 +8,10 @@ use rollgraph_error::Result;
 use super::Python;
 use crate::{Reply, Reward, Score, parallel};
 
-pub struct Pool(Vec<Python>);
+pub(crate) struct Pool(Vec<Python>);
 
 impl Pool {
-    pub fn start(
+    pub(crate) fn start(
         file: &Path,
         function: Option<&str>,
         timeout: Duration,

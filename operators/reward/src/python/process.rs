@@ -23,13 +23,13 @@ const POLL: Duration = Duration::from_millis(50);
 /// How long Python gets to flush its files and exit by itself.
 const GRACE: Duration = Duration::from_secs(2);
 
-pub struct Process {
+pub(super) struct Process {
     python: PythonHost,
     channel: BufReader<UnixStream>,
 }
 
 /// Why a [`Process`] gave no message.
-pub enum Silence {
+pub(super) enum Silence {
     Hung(Duration),
     Ended(ExitStatus),
     Garbled,
@@ -37,7 +37,7 @@ pub enum Silence {
 
 impl Process {
     /// Runs `host.py` on `file`.
-    pub fn spawn(file: &Path, function: Option<&str>) -> Result<Self> {
+    pub(super) fn spawn(file: &Path, function: Option<&str>) -> Result<Self> {
         let arguments: Vec<&OsStr> =
             [file.as_os_str()].into_iter().chain(function.map(OsStr::new)).collect();
         let python = PythonHost::spawn(HOST, &arguments)?;
@@ -47,7 +47,11 @@ impl Process {
     }
 
     /// The host reads a whole request before it writes, so a large one cannot deadlock.
-    pub fn send(&mut self, request: &impl Serialize, timeout: Duration) -> Result<(), Silence> {
+    pub(super) fn send(
+        &mut self,
+        request: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<(), Silence> {
         let mut line = serde_json::to_vec(request).map_err(|_| Silence::Garbled)?;
         line.push(b'\n');
         let channel = self.channel.get_mut();
@@ -61,7 +65,7 @@ impl Process {
         }
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<T, Silence> {
+    pub(super) fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<T, Silence> {
         let start = Instant::now();
         let mut line = Vec::new();
         let mut ended = None;
@@ -85,7 +89,7 @@ impl Process {
     }
 
     /// Lets Python exit in good order. Dropping a process kills it at once.
-    pub fn finish(mut self) {
+    pub(super) fn finish(mut self) {
         let _ = self.channel.get_ref().shutdown(Shutdown::Write);
         self.wait_briefly();
     }

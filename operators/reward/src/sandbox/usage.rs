@@ -8,7 +8,7 @@ const TICK: Duration = Duration::from_millis(10);
 
 /// All zero where there is no `/proc`.
 #[derive(Default)]
-pub struct Usage {
+pub(super) struct Usage {
     pub cpu: Duration,
     pub memory_bytes: u64,
     pub threads: usize,
@@ -16,7 +16,7 @@ pub struct Usage {
 
 impl Usage {
     /// Stops counting once it has seen more than `threads_max`, as they may multiply meanwhile.
-    pub fn of_tree(root: u32, threads_max: usize) -> Self {
+    pub(super) fn of_tree(root: u32, threads_max: usize) -> Self {
         let (mut usage, mut waiting) = (Self::default(), vec![root.to_string()]);
         while let Some(pid) = waiting.pop().filter(|_| usage.threads <= threads_max) {
             // A process may end at any moment, and then uses nothing.

@@ -7,11 +7,11 @@ mod options;
 use regex::{Captures, Regex};
 use rollgraph_error::{Error, Result};
 
-pub use options::Options;
+pub(crate) use options::Options;
 
 /// The terms for some rows.
 #[derive(Debug, PartialEq)]
-pub struct Route {
+pub(crate) struct Route {
     /// Patterns for the row's `data_source`, in which `*` is any text. None: every row.
     pub sources: Vec<String>,
     pub terms: Vec<(f64, Call)>,
@@ -19,14 +19,14 @@ pub struct Route {
 
 /// `NAME=KIND(ARGUMENT, key=value)`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Call {
+pub(crate) struct Call {
     pub name: Option<String>,
     pub kind: String,
     pub argument: String,
     pub options: Vec<(String, String)>,
 }
 
-pub fn parse(spec: &str) -> Result<Vec<Route>> {
+pub(crate) fn parse(spec: &str) -> Result<Vec<Route>> {
     let mut reader = Reader { spec, rest: spec };
     let mut routes = Vec::new();
     loop {
@@ -41,7 +41,7 @@ pub fn parse(spec: &str) -> Result<Vec<Route>> {
 }
 
 /// One call and nothing more, which is how an environment's server is spelt too.
-pub fn call(text: &str) -> Result<Call> {
+pub(crate) fn call(text: &str) -> Result<Call> {
     let mut reader = Reader { spec: text, rest: text };
     reader.call().ok().filter(|_| reader.rest.is_empty()).ok_or_else(|| {
         Error::input("the server cannot be read").hint("write `http(ADDRESS, key_env=NAME)`")
@@ -132,4 +132,4 @@ impl<'a> Reader<'a> {
 }
 
 /// The option that marks a pattern which ran to the end of the spec. Users cannot spell it.
-pub const UNQUOTED: &str = "UNQUOTED";
+pub(crate) const UNQUOTED: &str = "UNQUOTED";

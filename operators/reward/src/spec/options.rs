@@ -8,27 +8,27 @@ use std::time::Duration;
 use rollgraph_error::{Error, Result};
 
 /// Remembers which keys were asked for, so that any other is an error.
-pub struct Options<'a> {
+pub(crate) struct Options<'a> {
     given: &'a [(String, String)],
     known: Vec<&'static str>,
 }
 
 impl<'a> Options<'a> {
-    pub fn new(given: &'a [(String, String)]) -> Self {
+    pub(crate) fn new(given: &'a [(String, String)]) -> Self {
         Self { given, known: Vec::new() }
     }
 
-    pub fn text(&mut self, key: &'static str) -> Option<&'a str> {
+    pub(crate) fn text(&mut self, key: &'static str) -> Option<&'a str> {
         self.known.extend(key.starts_with(char::is_lowercase).then_some(key));
         self.given.iter().find(|(given, _)| given == key).map(|(_, value)| value.as_str())
     }
 
-    pub fn flag(&mut self, key: &'static str) -> Result<bool> {
+    pub(crate) fn flag(&mut self, key: &'static str) -> Result<bool> {
         let value = self.text(key).unwrap_or("false").to_lowercase().parse();
         value.map_err(|_| Error::input(format!("`{key}` must be `true` or `false`")))
     }
 
-    pub fn count(
+    pub(crate) fn count(
         &mut self,
         key: &'static str,
         range: RangeInclusive<usize>,
@@ -36,7 +36,7 @@ impl<'a> Options<'a> {
         self.within(key, "a whole number", range)
     }
 
-    pub fn seconds(&mut self, key: &'static str) -> Result<Option<Duration>> {
+    pub(crate) fn seconds(&mut self, key: &'static str) -> Result<Option<Duration>> {
         Ok(self.within(key, "seconds,", 0.001..=1e6)?.map(Duration::from_secs_f64))
     }
 
@@ -56,7 +56,7 @@ impl<'a> Options<'a> {
     }
 
     /// Fails if an option was given that nothing asked for.
-    pub fn finish(self) -> Result<()> {
+    pub(crate) fn finish(self) -> Result<()> {
         let mut keys = self.given.iter().map(|(key, _)| key.as_str());
         match keys.find(|key| *key != super::UNQUOTED && !self.known.contains(key)) {
             Some(key @ ("key" | "api_key" | "token")) => {

@@ -1,11 +1,10 @@
-//! Arithmetic between operators: `map`.
+//! The `map` operator: arithmetic between the others.
 
 use rollgraph_error::Result;
 use rollgraph_graph::{Key, Kind, Level, Output, Signature};
 use rollgraph_runtime::{Context, Registry};
 
 pub(crate) fn register(registry: &mut Registry) {
-    let log = log_key;
     let map = Signature::new("map", "Computes a column from an expression")
         .streams(|_| true)
         .key(Key::expr("value", "What to compute", Level::Token))
@@ -17,7 +16,7 @@ pub(crate) fn register(registry: &mut Registry) {
             )
             .optional(),
         )
-        .key(log())
+        .key(log_key())
         .output(Output::like("result", "The expression's value", "value"));
     registry.add(map, |_| {
         Ok(|context: &mut Context| {
