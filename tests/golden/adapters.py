@@ -31,7 +31,8 @@ Checks = list[tuple[bool, str]]
 
 def train(binary: str, graph: str, model: str, out: Path, flags: str) -> None:
     command = [binary, "run", graph, "--model", model, "--out", str(out)]
-    done = subprocess.run(command + f"{COMMON} {flags}".split(), capture_output=True, text=True)
+    command += f"{COMMON} {flags}".split()
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(done.stderr)
 

@@ -69,7 +69,8 @@ fn all_models_of_one_source_share_a_base_and_only_adapters_move() {
 
     let sliced = "generate = { tp = 2 }\nreference = { pp = 2 }";
     assert_eq!(measure(lora("grpo", "llama"), 2, sliced)[1].predicted.weights, base + adapters);
-    measure(lora("grpo", "llama"), 2, "generate = { pp = 2 }\nupdate = { zero = 3 }");
+    let apart = "generate = { pp = 2 }\nupdate = { zero = 3 }\nreference = { offload = true }";
+    assert!(measure(lora("grpo", "llama"), 2, apart)[0].predicted.offloaded > 0);
     let split = lora("grpo", "llama").on(2, "split").run(2);
     assert_eq!(split.metric("reshard/bytes"), [adapters as f64; 2]);
 }
@@ -148,6 +149,14 @@ fn a_reference_takes_merged_adapters_and_adapted_models_swap() {
     let broken = case();
     resume(&broken, 1);
     assert!(resume(&broken, 2).model == case().run(2).model, "the weights differ");
+}
+
+#[test]
+fn packed_moments_outlast_a_swap_with_a_model_that_has_none() {
+    let swap = "[nodes.swap]\nop = 'swap'\nmodel = 'actor'\nwith = 'reference'";
+    let [found, due] =
+        [8, 32].map(|bits| packed("gpt2").set("optimizer_bits", bits).with(swap).run(2));
+    assert_eq!(found.metric("grad_norm"), due.metric("grad_norm"));
 }
 
 #[test]

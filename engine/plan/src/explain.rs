@@ -76,11 +76,8 @@ impl Plan {
             let lora = copy.architecture.lora().map(|lora| format!("LoRA of rank {}", lora.rank));
             let (trained, frozen) = (count(false), count(true));
             let share = (frozen > 0).then(|| format!("{trained} values trained, {frozen} frozen"));
-            let lender =
-                |device: &usize| (0..tensors.len()).find_map(|t| self.lender(index, t, *device));
-            let lender = copy.site.devices.iter().find_map(lender);
-            let lender =
-                lender.map(|at| format!("uses the frozen weights of {}", self.copies[at].model));
+            let lender = self.any_lender(index).map(|lender| &self.copies[lender].model);
+            let lender = lender.map(|model| format!("uses the frozen weights of {model}"));
             let notes = Vec::from_iter([lora, share, lender].into_iter().flatten());
             rows.extend((!notes.is_empty()).then(|| vec![copy.model.clone(), notes.join("; ")]));
         }

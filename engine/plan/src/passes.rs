@@ -176,10 +176,10 @@ impl Plan {
         // Trained weights stay where they are; a frozen copy leaves only if all its users agree, and
         // if it does not lie in the memory of one that stays.
         for (index, copy) in self.copies.iter().enumerate() {
-            let frozen = copy.trainer.is_none()
-                && copy.source.is_none()
-                && self.lenders(index).next().is_none();
-            let leaves = frozen && copy.users.iter().all(|user| self.nodes[*user].offload);
+            let frozen = copy.trainer.is_none() && copy.source.is_none();
+            let leaves = frozen
+                && copy.users.iter().all(|user| self.nodes[*user].offload)
+                && self.any_lender(index).is_none();
             for user in &copy.users {
                 let node = &mut self.nodes[*user];
                 node.offload = if node.checked.trains { node.offload } else { leaves };

@@ -131,7 +131,7 @@ impl Plan {
     }
 
     /// The earlier copies whose frozen tensors `copy` may use in place of its own.
-    pub(crate) fn lenders(&self, copy: usize) -> impl Iterator<Item = usize> {
+    fn lenders(&self, copy: usize) -> impl Iterator<Item = usize> {
         let own = &self.copies[copy];
         (0..copy).filter(move |lender| {
             let ModelCopy { model, architecture, site, .. } = &self.copies[*lender];
@@ -163,6 +163,14 @@ impl Plan {
                 theirs.frozen && theirs.name == tensor.name && is_within
             })
         })
+    }
+
+    /// A copy in whose memory some of `copy` lies, if any does.
+    pub(crate) fn any_lender(&self, copy: usize) -> Option<usize> {
+        self.lenders(copy).next()?;
+        let ModelCopy { architecture, site, .. } = &self.copies[copy];
+        let tensors = || 0..architecture.tensors().len();
+        site.devices.iter().find_map(|on| tensors().find_map(|index| self.lender(copy, index, *on)))
     }
 
     /// The node called `name`.

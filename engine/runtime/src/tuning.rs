@@ -55,14 +55,15 @@ impl Tuning {
         model: &str,
         architecture: &mut Architecture,
     ) -> Result<()> {
+        // Also without an optimizer, since its weights may be swapped to where one is.
+        if self.packs_moments {
+            architecture.pack_moments();
+        }
         let changers = || graph.nodes().iter().filter(|node| node.changes(model));
         if !changers().any(|node| node.optimizes) {
             return Ok(());
         }
         self.lora.into_iter().for_each(|lora| architecture.adapt(lora));
-        if self.packs_moments {
-            architecture.pack_moments();
-        }
         // A tensor is frozen for good if the `trainable` of every node that changes the model omits it.
         let mut frozen = vec![true; architecture.tensors().len()];
         for node in changers() {
