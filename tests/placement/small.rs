@@ -69,7 +69,8 @@ fn all_models_of_one_source_share_a_base_and_only_adapters_move() {
 
     let sliced = "generate = { tp = 2 }\nreference = { pp = 2 }";
     assert_eq!(measure(lora("grpo", "llama"), 2, sliced)[1].predicted.weights, base + adapters);
-    let apart = "generate = { pp = 2 }\nupdate = { zero = 3 }\nreference = { offload = true }";
+    measure(lora("grpo", "llama"), 2, "generate = { pp = 2 }\nupdate = { zero = 3 }");
+    let apart = "generate = { zero = 3 }\nupdate = { zero = 3 }\nreference = { offload = true }";
     assert!(measure(lora("grpo", "llama"), 2, apart)[0].predicted.offloaded > 0);
     let split = lora("grpo", "llama").on(2, "split").run(2);
     assert_eq!(split.metric("reshard/bytes"), [adapters as f64; 2]);

@@ -6,7 +6,7 @@ use rollgraph_shape::{Architecture, Lora};
 
 const RANK_MAX: i64 = 4096;
 /// Large, so that a learning rate that suits the whole model suits its adapters too.
-const ALPHA: f64 = 512.0;
+const ALPHA: f64 = 1024.0;
 
 /// What the params `lora_rank`, `lora_alpha` and `optimizer_bits` ask of every model with an optimizer.
 pub(crate) struct Tuning {

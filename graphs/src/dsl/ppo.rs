@@ -61,7 +61,7 @@ fn declare_params(graph: &Builder) {
     graph.param("weight_decay", 0.0, "Decoupled weight decay");
     graph.param("max_grad_norm", 1.0, "Longer gradients are scaled down");
     graph.param("lora_rank", 0, "Train adapters of this rank, not the weights; 0 is off");
-    graph.param("lora_alpha", 512, "An adapter is scaled by this over its rank");
+    graph.param("lora_alpha", 1024, "An adapter is scaled by this over its rank");
     graph.param("optimizer_bits", 32, "Bits in each of AdamW's moments: 32 or 8");
     graph.param("shuffle", true, "Shuffle the rows in each epoch");
     graph.param("micro_batch_tokens", 2048, "Tokens in one pass through a model");
