@@ -1,38 +1,62 @@
-"""The work that both systems are timed on: its sizes, its rows and its reward."""
+"""The work that is timed: its sizes, its rows and its reward."""
 
 import itertools
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 WARM_UP_STEPS = 1
-STEPS = WARM_UP_STEPS + 3
 LEARNING_RATE = 1e-6
-
-PROMPTS_PER_STEP = 2
-SAMPLES_PER_PROMPT = 8
-NEW_TOKENS = 64
 KL_COEF = 0.04
-
-PAIRS_PER_STEP = 4
 BETA = 0.1
 
 
-def rows(workload: str, gsm8k: Path) -> list[dict[str, Any]]:
-    """A whole run's rows, in file order. A pair rejects the answer to the next question."""
-    needed = STEPS * PROMPTS_PER_STEP if workload == "grpo" else STEPS * PAIRS_PER_STEP + 1
+@dataclass(frozen=True)
+class Workload:
+    graph: str = "grpo"
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    # For DPO, pairs.
+    prompts_per_step: int = 2
+    samples_per_prompt: int = 8
+    new_tokens: int = 64
+    timed_steps: int = 3
+    # The rows start over after this many. By default, none comes twice.
+    distinct_rows: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return WARM_UP_STEPS + self.timed_steps
+
+    @property
+    def samples(self) -> int:
+        return self.prompts_per_step * self.samples_per_prompt
+
+    def rows(self, problems: list[tuple[str, str]]) -> list[dict[str, Any]]:
+        """A whole run's rows, in file order. A pair rejects the answer to the next question."""
+
+        def row(index: int) -> dict[str, Any]:
+            (question, answer), (_, other_answer) = problems[index : index + 2]
+            prompt = {"prompt": [{"role": "user", "content": question}]}
+            if self.graph != "dpo":
+                return prompt
+            return prompt | {
+                "chosen": [{"role": "assistant", "content": answer}],
+                "rejected": [{"role": "assistant", "content": other_answer}],
+            }
+
+        count = self.steps * self.prompts_per_step
+        return [row(index % (self.distinct_rows or count)) for index in range(count)]
+
+
+def read_problems(gsm8k: Path) -> list[tuple[str, str]]:
+    """As many questions, with their answers, as any workload needs."""
+    needed = 21
     with gsm8k.open(encoding="utf-8") as file:
-        problems = [json.loads(line) for line in itertools.islice(file, needed)]
-    if len(problems) < needed:
-        raise ValueError(f"it has {len(problems)} rows, and {workload} needs {needed}")
-    questions = [[{"role": "user", "content": row["question"]}] for row in problems]
-    if workload == "grpo":
-        return [{"prompt": question} for question in questions]
-    answers = [[{"role": "assistant", "content": row["answer"]}] for row in problems]
-    return [
-        {"prompt": questions[index], "chosen": answers[index], "rejected": answers[index + 1]}
-        for index in range(needed - 1)
-    ]
+        rows = [json.loads(line) for line in itertools.islice(file, needed)]
+    if len(rows) < needed:
+        raise ValueError(f"it has {len(rows)} rows, and {needed} are needed")
+    return [(row["question"], row["answer"]) for row in rows]
 
 
 def share_of_digits(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:

@@ -48,6 +48,13 @@ EXPERIMENTS = {
     "bradley_terry": Experiment("Reward model", f"bradley_terry {PAIRS}", "eval/accuracy"),
     "math": Experiment("GRPO, math", f"grpo {SUMS}", "eval/reward"),
 }
+# Ways to run the default task that should all learn it alike, each with every one of SEEDS.
+VARIANTS = {
+    "f32": "--precision f32",
+    "bf16": "--precision bf16",
+    "lora": "--precision f32 --set lora_rank=16",
+}
+SEEDS = [0, 1, 2]
 LABELS = {
     "reward": "mean reward in training",
     "eval/accuracy": "held-out accuracy",
@@ -87,11 +94,37 @@ def measure(folder: Path, name: str, binary: str) -> list[tuple[int, float]]:
     return found
 
 
+def compare_variants(folder: Path, names: list[str], binary: str) -> None:
+    """Prints a table's row for each variant, when its runs have ended."""
+    print("| `rollgraph run grpo`, with | Steps | Mean reward, first two steps ", end="")
+    print("| Last five | Largest `logprob_gap` |\n|---|---|---|---|---|", flush=True)
+    for name in names:
+        words = ["grpo", *shlex.split(VARIANTS[name]), "--seed"]
+        runs = [train(folder, f"{name}-{seed}", [*words, str(seed)], binary) for seed in SEEDS]
+        rewards = [[value for _, value in points(run, "reward")] for run in runs]
+        gaps = [max(value for _, value in points(run, "logprob_gap")) for run in runs]
+        cells = [
+            f"`{VARIANTS[name]}`",
+            str(len(rewards[0])),
+            ", ".join(f"{mean(values[:2]):.2f}" for values in rewards),
+            ", ".join(f"{mean(values[-5:]):.2f}" for values in rewards),
+            ", ".join(f"{gap:.2g}" for gap in gaps),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     names = list(EXPERIMENTS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument("--only", nargs="+", choices=names, default=names)
+    chosen.add_argument(
+        "--variants",
+        nargs="*",
+        choices=list(VARIANTS),
+        help="instead, compare these (or all) on the default task, over three seeds",
+    )
     parser.add_argument("--rollgraph", default="rollgraph", help="the binary")
     arguments = parser.parse_args()
     folder, binary = arguments.folder.resolve(), shutil.which(arguments.rollgraph)
@@ -100,6 +133,9 @@ def main() -> None:
     binary = os.path.abspath(binary)
 
     folder.mkdir(parents=True, exist_ok=True)
+    if arguments.variants is not None:
+        compare_variants(folder, arguments.variants or list(VARIANTS), binary)
+        return
     write_pairs(folder / "pairs")
     questions = [sys.executable, EXAMPLES / "rewards/arithmetic.py", folder / "arithmetic"]
     subprocess.run([str(word) for word in questions], check=True)
