@@ -37,9 +37,9 @@ pub mod environment {
 /// What it takes to write an operator.
 pub mod operator {
     pub use rollgraph_graph::{Args, Key, Kind, Level, Output, Rows, Signature, Spread};
-    pub use rollgraph_runtime::{
-        Context, Json, Keyed, Mesh, Operator, Prompt, Sequence, Setup, Table,
-    };
+    #[doc(no_inline)]
+    pub use rollgraph_runtime::Json;
+    pub use rollgraph_runtime::{Context, Keyed, Mesh, Operator, Prompt, Sequence, Setup, Table};
 }
 
 #[cfg(doctest)]

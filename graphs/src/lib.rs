@@ -5,7 +5,7 @@ pub mod dsl;
 use std::path::Path;
 
 use rollgraph_error::{Error, Result};
-use rollgraph_graph::{Graph, read_text};
+use rollgraph_graph::Graph;
 use rollgraph_runtime::Registry;
 
 /// Each built-in graph's name and TOML, sorted by name.
@@ -26,7 +26,7 @@ pub fn graph(name: &str) -> Result<Graph> {
 
 /// Reads a graph file, which may extend the built-in graphs.
 pub fn read(path: &Path) -> Result<Graph> {
-    Graph::from_toml_with(&read_text(path)?, &path.display().to_string(), GRAPHS)
+    Graph::read(path, GRAPHS)
 }
 
 /// The built-in operators, and the data of the default tasks.

@@ -13,7 +13,7 @@ fn a_new_graph_is_the_whole_of_its_original_and_replaces_no_file() {
             desk.ok(&format!("new my/{name} --from {name}")),
             format!("graph: my/{name}.toml\n")
         );
-        let written = Graph::read(&desk.path(&format!("my/{name}.toml"))).unwrap();
+        let written = Graph::read(&desk.path(&format!("my/{name}.toml")), &[]).unwrap();
         assert!(written == rollgraph_graphs::graph(name).unwrap(), "{name}");
     }
     assert_eq!(desk.read("my/rollgraph.schema.json"), desk.ok("schema"));

@@ -46,7 +46,7 @@ fn a_changed_model_is_refused() {
 fn a_changed_tokenizer_or_reward_model_is_refused() {
     for (file, says) in [
         ("base/tokenizer.json", "the tokenizer"),
-        ("base/tokenizer_config.json", "chat template"),
+        ("base/chat_template.jinja", "chat template"),
         ("judge/tokenizer.json", "reward model judge"),
     ] {
         check(file, |run| run.edit(file, |bytes| bytes.push(b'\n')), "", &[says, "changed"]);

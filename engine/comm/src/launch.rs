@@ -1,7 +1,7 @@
 //! What a launcher's variables say about this process and its job.
 
 use std::fs::{self, OpenOptions};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -34,8 +34,10 @@ pub struct Launch {
     /// The number of processes.
     pub size: usize,
     /// The processes that share this host, as far as that is known.
+    #[doc(hidden)]
     pub on_host: usize,
     /// This process's number among them.
+    #[doc(hidden)]
     pub rank_on_host: usize,
     /// Where rank 0 listens.
     pub(crate) address: SocketAddr,
@@ -185,6 +187,7 @@ fn default_secret_file() -> Result<PathBuf> {
 
 pub(crate) fn random() -> Result<[u8; 32]> {
     let mut bytes = [0; 32];
-    let read = fs::File::open("/dev/urandom").and_then(|mut source| source.read_exact(&mut bytes));
-    read.map(|()| bytes).map_err(|error| Error::run(format!("cannot get random bytes: {error}")))
+    getrandom::fill(&mut bytes)
+        .map(|()| bytes)
+        .map_err(|error| Error::run(format!("cannot get random bytes: {error}")))
 }

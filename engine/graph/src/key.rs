@@ -68,6 +68,7 @@ impl Key {
     }
 
     /// The name of a model that has one of these `roles`.
+    #[doc(hidden)]
     pub fn model(name: &'static str, help: &'static str, roles: &'static [Role]) -> Self {
         Self::new(name, help, KeyKind::Model(roles))
     }
@@ -113,6 +114,7 @@ impl Key {
 
     /// A list of these `terms`. One whose `weight` key is the constant 0 is checked, then dropped.
     /// A required key must be left with at least one term.
+    #[doc(hidden)]
     pub fn terms(name: &'static str, help: &'static str, terms: Vec<Signature>) -> Self {
         Self::new(name, help, KeyKind::Terms(terms))
     }
@@ -169,16 +171,19 @@ impl Key {
 
     /// Says that the operator also changes the model in this, its second model key.
     #[must_use]
+    #[doc(hidden)]
     pub fn changed(self) -> Self {
         Self { changed: true, ..self }
     }
 
     /// What a graph calls it.
+    #[doc(hidden)]
     pub fn name(&self) -> &'static str {
         self.name
     }
 
     /// One line on what it does.
+    #[doc(hidden)]
     pub fn help(&self) -> &'static str {
         self.help
     }

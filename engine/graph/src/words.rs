@@ -6,6 +6,7 @@ use crate::{Key, KeyKind, Output, OutputKind};
 
 impl Key {
     /// What it takes, as in "an integer, 1 to 65536". Names are in backticks.
+    #[doc(hidden)]
     pub fn takes(&self) -> String {
         let exactly = if self.is_exact() { "exactly " } else { "" };
         let mut takes = match self.kind() {
@@ -33,6 +34,7 @@ impl Key {
 
 impl Output {
     /// What it holds, as in "a number per token".
+    #[doc(hidden)]
     pub fn holds(&self) -> String {
         match self.kind() {
             OutputKind::Prompts => "prompts".into(),

@@ -42,6 +42,7 @@ use pool::Pool;
 
 /// The number format of matrix products. Sums and weights are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Precision {
     /// Products of f32 values.
     F32,

@@ -7,7 +7,7 @@ use crc32fast::Hasher;
 use rollgraph_error::{Error, Result};
 
 use crate::Pretrained;
-use crate::pretrained::TOKENIZER_FILES;
+use crate::tokenizer;
 
 const BLOCK_FLOATS: usize = 1 << 20;
 
@@ -36,14 +36,18 @@ impl Pretrained {
         Ok(hasher.finalize())
     }
 
-    /// Of the files of the tokenizer, the chat template and the generation config.
+    /// Of the vocabulary, the tokenizer's settings and the chat template. It asks only for the files
+    /// that a tokenizer is loaded from: a cache may get others at any time.
     pub fn tokenizer_checksum(&self) -> Result<u32> {
-        let (mut hasher, is_whole) = (Hasher::new(), self.file("tokenizer.json")?.is_some());
-        // Beside that file these are not read, and a cache may get them at any time.
-        let is_spare = |name: &str| is_whole && (name.starts_with("vocab") || name == "merges.txt");
-        for name in TOKENIZER_FILES.into_iter().filter(|name| !is_spare(name)) {
+        let (mut hasher, settings) = (Hasher::new(), tokenizer::settings(self)?);
+        hasher.update(settings.to_string().as_bytes());
+        hasher.update(tokenizer::template_source(self, &settings)?.unwrap_or_default().as_bytes());
+        for name in ["tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"] {
             let Some(path) = self.file(name)? else { continue };
             hasher.update(&fs::read(&path).map_err(|cause| Error::reading(&path, cause))?);
+            if name != "vocab.json" {
+                break;
+            }
         }
         Ok(hasher.finalize())
     }

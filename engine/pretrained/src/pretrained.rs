@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::hub::Snapshot;
 use crate::{Tokenizer, Weights};
 
-pub(crate) const TOKENIZER_FILES: [&str; 10] = [
+const TOKENIZER_FILES: [&str; 10] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -39,7 +39,7 @@ impl Sources {
         let what = match changed {
             Some((model, _)) => format!("the files of {} have", job.files[model].name()),
             None if self.tokenizer.is_none() || self.tokenizer == now.tokenizer => return Ok(()),
-            None => "the tokenizer, chat template or generation config has".into(),
+            None => "the tokenizer or the chat template has".into(),
         };
         Err(Error::input(format!("{what} changed since the run began"))
             .hint("put the old files back to resume it, or choose another `--out`"))

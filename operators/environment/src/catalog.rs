@@ -70,6 +70,7 @@ impl Catalog {
     }
 
     /// Checks `spec`, which is one environment or several joined by ` + `. It starts nothing.
+    #[doc(hidden)]
     pub fn choose(&self, spec: &str, options: &Options) -> Result<Chosen> {
         let parts = spec.split(" + ").map(|part| self.part(part.trim(), options));
         parts.collect::<Result<_>>().map(Chosen)

@@ -37,6 +37,7 @@ fn read(
             // SAFETY: as above.
             indices.map(|at| f32::from_bits(u32::from(unsafe { *values.add(at) }) << 16)).collect()
         }
+        other => unreachable!("the CUDA back end has no {other}"),
     })
 }
 

@@ -16,9 +16,11 @@ const DEPTH_MAX: usize = 16;
 const FILES_MAX: usize = 64;
 
 impl Graph {
-    /// Reads a graph from a TOML file, as [`read_text`] finds it.
-    pub fn read(path: &Path) -> Result<Graph> {
-        Self::from_toml(&read_text(path)?, &path.display().to_string())
+    /// Reads a graph from a TOML file, as [`read_text`] finds it. It may extend those that are
+    /// `built_in`.
+    #[doc(hidden)]
+    pub fn read(path: &Path, built_in: &[(&str, &str)]) -> Result<Graph> {
+        Self::from_toml_with(&read_text(path)?, &path.display().to_string(), built_in)
     }
 
     /// Reads a graph from TOML. `file` names the text in errors, and the files that the graph

@@ -70,7 +70,7 @@ fn files_are_found_from_their_own_folder_and_a_shared_base_counts_once() {
     ]);
     let whole =
         BASE.replace("0.5", "0.25").replace("one = 1, two = 2, out", "one = 6, two = 7, out");
-    let graph = Graph::read(&folder.path().join("mine.toml")).unwrap();
+    let graph = Graph::read(&folder.path().join("mine.toml"), &[]).unwrap();
     assert_eq!(graph, Graph::from_toml(&whole, "").unwrap());
 }
 
@@ -102,7 +102,7 @@ fn mistakes_are_placed_in_the_file_that_made_them() {
 #[test]
 fn cycles_and_endless_chains_are_refused() {
     let folder = folder(&[("a.toml", "extends = 'b.toml'"), ("b.toml", "\nextends = './a.toml'")]);
-    let error = |name: &str| Graph::read(&folder.path().join(name)).unwrap_err().to_string();
+    let error = |name: &str| Graph::read(&folder.path().join(name), &[]).unwrap_err().to_string();
     let cycle = error("a.toml");
     assert!(cycle.contains("extends itself") && cycle.contains("b.toml:2:1"), "{cycle}");
 

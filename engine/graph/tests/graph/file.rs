@@ -21,7 +21,7 @@ fn any_usual_encoding_is_read() {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let read = |bytes: Vec<u8>| {
         std::fs::write(&path, bytes).unwrap();
-        Graph::read(&path).map_err(|error| error.to_string())
+        Graph::read(&path, &[]).map_err(|error| error.to_string())
     };
     assert_eq!(read(windows.clone().into_bytes()).unwrap(), expected);
     for unit in [u16::to_le_bytes, u16::to_be_bytes] {
@@ -31,7 +31,7 @@ fn any_usual_encoding_is_read() {
     assert!(read(vec![0xc3, 0x28]).unwrap_err().contains("not text"));
     assert!(read(vec![b'#'; 2 << 20]).unwrap_err().contains("larger than 1 MiB"));
     std::fs::remove_file(&path).unwrap();
-    assert!(Graph::read(&path).unwrap_err().to_string().starts_with("cannot read"));
+    assert!(Graph::read(&path, &[]).unwrap_err().to_string().starts_with("cannot read"));
 }
 
 #[test]

@@ -52,7 +52,7 @@ impl Tokenizer {
 }
 
 /// `tokenizer_config.json`, with what older tokenizers keep in files beside it.
-fn settings(files: &Pretrained) -> Result<Value> {
+pub(crate) fn settings(files: &Pretrained) -> Result<Value> {
     let mut settings = files.json("tokenizer_config.json")?.unwrap_or(json!({}));
     if settings.get("added_tokens_decoder").is_some() {
         return Ok(settings);
@@ -120,7 +120,7 @@ fn listed_as<'a>(name: &str, templates: &'a Value) -> Option<&'a Value> {
     }
 }
 
-fn template_source(files: &Pretrained, settings: &Value) -> Result<Option<String>> {
+pub(crate) fn template_source(files: &Pretrained, settings: &Value) -> Result<Option<String>> {
     if let Some(source) = files.text("chat_template.jinja")? {
         return Ok(Some(source));
     }

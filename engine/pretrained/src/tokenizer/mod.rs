@@ -15,6 +15,7 @@ use serde_json::Value;
 use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
 pub use conversation::Conversation;
+pub(crate) use load::{settings, template_source};
 use template::Template;
 use text::Text;
 

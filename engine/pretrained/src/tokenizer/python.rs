@@ -1,7 +1,5 @@
 //! The parts of Python that chat templates rely on.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde_json::Value as Json;
@@ -12,9 +10,9 @@ pub(super) fn install(environment: &mut Environment) {
     // minijinja lets `none` be iterated, and templates use this test to see if there are tools.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+    // In UTC, so that machines in different zones write the same prompt.
     environment.add_function("strftime_now", |format: &str| {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        strftime(format, now.as_secs())
+        jiff::fmt::strtime::format(format, jiff::Timestamp::now()).map_err(invalid)
     });
 }
 
@@ -80,60 +78,5 @@ fn float(value: f64) -> String {
     match text.split_once('e').map(|(digits, power)| (digits, power.parse::<i32>())) {
         Some((digits, Ok(power))) => format!("{digits}e{power:+03}"),
         _ => text,
-    }
-}
-
-/// Formats a Unix time in UTC, so that machines in different zones write the same prompt.
-fn strftime(format: &str, seconds: u64) -> Result<String, Error> {
-    const MONTHS: &str =
-        "January February March April May June July August September October November December";
-    const WEEKDAYS: &str = "Thursday Friday Saturday Sunday Monday Tuesday Wednesday";
-    let days = seconds / 86_400;
-    let (year, month, day) = date(days);
-    let word = |words: &'static str, index| words.split(' ').nth(index as usize).unwrap_or("");
-    let (month_name, weekday) = (word(MONTHS, month - 1), word(WEEKDAYS, days % 7));
-
-    let (mut text, mut rest) = (String::new(), format.chars().peekable());
-    while let Some(c) = rest.next() {
-        if c != '%' {
-            text.push(c);
-            continue;
-        }
-        let width = if rest.next_if_eq(&'-').is_some() { 1 } else { 2 };
-        let number = |value: u64| format!("{value:0width$}");
-        text += &match rest.next() {
-            Some('Y') => number(year),
-            Some('y') => number(year % 100),
-            Some('m') => number(month),
-            Some('d') => number(day),
-            Some('H') => number(seconds / 3600 % 24),
-            Some('M') => number(seconds / 60 % 60),
-            Some('S') => number(seconds % 60),
-            Some('B') => month_name.to_owned(),
-            Some('b') => month_name[..3].to_owned(),
-            Some('A') => weekday.to_owned(),
-            Some('a') => weekday[..3].to_owned(),
-            Some('%') => "%".to_owned(),
-            _ => return Err(invalid(format!("the date format `{format}` is not supported"))),
-        };
-    }
-    Ok(text)
-}
-
-/// The year, month and day that come `days` after 1970-01-01.
-fn date(mut days: u64) -> (u64, u64, u64) {
-    let (mut year, mut month) = (1970u64, 1);
-    loop {
-        let is_leap = year.is_multiple_of(if year.is_multiple_of(100) { 400 } else { 4 });
-        let length = match month {
-            2 => 28 + u64::from(is_leap),
-            4 | 6 | 9 | 11 => 30,
-            _ => 31,
-        };
-        if days < length {
-            return (year, month, days + 1);
-        }
-        days -= length;
-        (year, month) = (year + month / 12, month % 12 + 1);
     }
 }

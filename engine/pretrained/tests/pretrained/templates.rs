@@ -29,6 +29,10 @@ fn templates_run_as_in_python() {
             r#"{"a":[1,1e-05,{}],"z":"<\u00e9>"}"#,
         ),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+        (
+            "{{ strftime_now('%A %-d %B')[:9] is lower }} {{ strftime_now('%z %%') }}",
+            "False +0000 %",
+        ),
     ] {
         assert_eq!(render(source).unwrap(), expected, "{source}");
     }
