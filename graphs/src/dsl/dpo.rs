@@ -1,7 +1,7 @@
 use rollgraph_graph::{Builder, Expr, Graph, Role};
 use rollgraph_operators::dsl::*;
 
-use super::{MICRO_BATCH, OPTIMIZER, READING, review_pairs};
+use super::{MICRO_BATCH, OPTIMIZER, READING, declare_training, review_pairs};
 
 /// The graph of `dpo.toml`.
 pub fn dpo() -> Graph {
@@ -22,18 +22,8 @@ pub fn dpo() -> Graph {
 fn declare_params(graph: &Builder) {
     graph.param("steps", 30, "Steps in the run");
     graph.param("pairs_per_step", 8, "Pairs in a step");
-    graph.param("max_prompt_tokens", 1024, "Rows with longer prompts are dropped");
     graph.param("max_new_tokens", 1024, "Longer replies are cut off");
     graph.param("lr", 1e-5, "Learning rate");
     graph.param("beta", 0.1, "Scales the log-ratio to the reference");
-    graph.param("warmup_steps", 0, "Steps over which the learning rate rises");
-    graph.param("decay_steps", 0, "Later steps over which it falls to 0; 0 is never");
-    graph.param("weight_decay", 0.0, "Decoupled weight decay");
-    graph.param("max_grad_norm", 1.0, "Longer gradients are scaled down");
-    graph.param("lora_rank", 0, "Train adapters of this rank, not the weights; 0 is off");
-    graph.param("lora_alpha", 1024, "An adapter is scaled by this over its rank");
-    graph.param("optimizer_bits", 32, "Bits in each of AdamW's moments: 32 or 8");
-    graph.param("shuffle", true, "Shuffle the rows in each epoch");
-    graph.param("micro_batch_tokens", 2048, "Tokens in one pass through a model");
-    graph.param("save_every", 50, "Steps between checkpoints; 0 saves none");
+    declare_training(graph);
 }
