@@ -1,13 +1,17 @@
 //! The operators that read a model without changing it: `logprob` and `values`.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use rollgraph_error::Result;
 use rollgraph_graph::{Key, Kind, Level, Output, Role, Signature, Spread};
 use rollgraph_model::{Scores, score};
-use rollgraph_runtime::{Context, Registry};
+use rollgraph_runtime::{Context, Operator, Registry, Sequence, Setup};
 
 use crate::micro_batches;
+
+/// The most tokens whose scores a node remembers: about 130 MB.
+const REMEMBERED_TOKENS_MAX: usize = 16 << 20;
 
 pub(crate) fn register(registry: &mut Registry) {
     let forward = |name, help, roles| {
@@ -37,21 +41,77 @@ pub(crate) fn register(registry: &mut Registry) {
         Level::Token,
     ));
     registry.add(logprob, |setup| {
-        let entropy = setup.args().text("measure")? == "entropy";
-        Ok(move |context: &mut Context| {
-            run(context, "ref_logprob", |s| if entropy { s.entropy } else { s.logprob })
+        Ok(match setup.args().text("measure")? {
+            "entropy" => Forward::new(setup, "ref_logprob", |scores| scores.entropy),
+            _ => Forward::new(setup, "ref_logprob", |scores| scores.logprob),
         })
     });
     let values =
         forward("values", "Gives a critic's value of the state before each token", &[Role::Critic])
             .output(Output::number("old_value", "The values", Level::Token));
-    registry.add(values, |_| {
-        Ok(|context: &mut Context| run(context, "old_value", |scores| scores.value))
-    });
+    registry.add(values, |setup| Ok(Forward::new(setup, "old_value", |scores| scores.value)));
 }
 
-fn run(context: &mut Context, port: &str, pick: impl Fn(Scores) -> Vec<f32>) -> Result<()> {
-    let (mesh, mut groups) = (context.mesh(), context.sequences("sequences")?);
+struct Forward {
+    port: &'static str,
+    pick: fn(Scores) -> Vec<f32>,
+    is_frozen: bool,
+    /// What a frozen model gave the replies that came from the data, and so come again each epoch.
+    /// Only the last stage has values, but every rank has the keys.
+    remembered: HashMap<Text, Vec<f32>>,
+    remembered_tokens: usize,
+}
+
+/// A prompt, its reply, and the bits of their temperature.
+type Text = (Vec<u32>, Vec<u32>, u32);
+
+fn text(sequence: &Sequence) -> Text {
+    (sequence.prompt.ids.clone(), sequence.ids.clone(), sequence.temperature.to_bits())
+}
+
+impl Forward {
+    fn new(setup: &Setup, port: &'static str, pick: fn(Scores) -> Vec<f32>) -> Self {
+        let (remembered, remembered_tokens) = Default::default();
+        Self { port, pick, is_frozen: setup.is_frozen(), remembered, remembered_tokens }
+    }
+
+    fn remember(&mut self, sequence: &Sequence, values: &[f32]) {
+        let tokens = self.remembered_tokens + sequence.prompt.ids.len() + sequence.ids.len();
+        if self.is_frozen && sequence.sampled.is_none() && tokens <= REMEMBERED_TOKENS_MAX {
+            self.remembered.insert(text(sequence), values.to_vec());
+            self.remembered_tokens = tokens;
+        }
+    }
+}
+
+impl Operator for Forward {
+    fn run(&mut self, context: &mut Context) -> Result<()> {
+        let (mesh, groups) = (context.mesh(), inputs(context)?);
+        let recall = |sequence| self.remembered.get(&text(sequence)).cloned();
+        let known = Vec::from_iter(groups.iter().flatten().map(recall));
+        let (mut new, mut each) = (groups.clone(), known.iter());
+        new.iter_mut().for_each(|group| group.retain(|_| matches!(each.next(), Some(None))));
+
+        let (prompts, budget) =
+            (Vec::from_iter(0..new.len()), context.args().integer(micro_batches::KEY)?);
+        let batches = micro_batches::cut(mesh, &new, &prompts, (budget, false));
+        let scores = score(mesh, context.weights()?, &micro_batches::for_model(&new, &batches))?;
+        let (mut scored, mut all) = ((self.pick)(scores).into_iter(), Vec::new());
+        for (sequence, known) in groups.iter().flatten().zip(known) {
+            let values = known.unwrap_or_else(|| {
+                let values = Vec::from_iter(scored.by_ref().take(sequence.ids.len()));
+                self.remember(sequence, &values);
+                values
+            });
+            all.extend(values.into_iter().map(f64::from));
+        }
+        if mesh.is_leader() { context.put_numbers(self.port, all) } else { Ok(()) }
+    }
+}
+
+/// The samples, after the other prompts if the node has any.
+fn inputs(context: &Context) -> Result<Vec<Vec<Sequence>>> {
+    let mut groups = context.sequences("sequences")?;
     if context.args().has("prompts") {
         let positions = context.weights()?.architecture().positions;
         for (group, mut prompt) in groups.iter_mut().zip(context.prompts("prompts")?) {
@@ -64,12 +124,5 @@ fn run(context: &mut Context, port: &str, pick: impl Fn(Scores) -> Vec<f32>) -> 
             group.iter_mut().for_each(|sequence| sequence.prompt = Arc::clone(&prompt));
         }
     }
-    let (prompts, budget): (Vec<_>, _) =
-        ((0..groups.len()).collect(), context.args().integer(micro_batches::KEY)?);
-    let batches = micro_batches::cut(mesh, &groups, &prompts, (budget, false));
-    let scores = score(mesh, context.weights()?, &micro_batches::for_model(&groups, &batches))?;
-    if !mesh.is_leader() {
-        return Ok(());
-    }
-    context.put_numbers(port, pick(scores).into_iter().map(f64::from).collect())
+    Ok(groups)
 }

@@ -1,15 +1,17 @@
 //! Cuts a rank's samples into micro-batches by a token budget.
 
+use rollgraph_error::Result;
 use rollgraph_graph::Key;
 use rollgraph_model::Mesh;
 pub(crate) use rollgraph_plan::Pick;
-use rollgraph_plan::{Lengths, micro_batches};
-use rollgraph_runtime::Sequence;
+use rollgraph_plan::{Lengths, fitting_budget, micro_batches};
+use rollgraph_runtime::{Context, Sequence};
+use rollgraph_shape::Footprint;
 
 pub(crate) const KEY: &str = "micro_batch_tokens";
 
 pub(crate) fn key() -> Key {
-    Key::integer(KEY, "Tokens in one pass through the model").default(2048).range(1.0, 1e9)
+    Key::integer(KEY, "The most tokens in one pass through the model").default(2048).range(1.0, 1e9)
 }
 
 /// The samples of `prompts`, in order, in micro-batches of at most `budget` tokens, unless one
@@ -20,22 +22,32 @@ pub(crate) fn cut(
     prompts: &[usize],
     (budget, whole): (usize, bool),
 ) -> Vec<Vec<Pick>> {
-    let lengths = |group: &Vec<Sequence>| {
-        // A sample whose prompt is not its neighbour's has to bring its own.
-        let own = |at: usize| {
-            let Sequence { prompt, ids, .. } = &group[at];
-            let shares = at == 0 || group[at - 1].prompt.ids == prompt.ids;
-            ids.len() + if shares { 0 } else { prompt.ids.len() }
-        };
-        let prompt = group.first().map_or(0, |first| first.prompt.ids.len());
-        Lengths { prompt, replies: (0..group.len()).map(own).collect() }
+    let lengths = Vec::from_iter(groups.iter().map(|group| lengths(group)));
+    micro_batches(&lengths, prompts, (budget, whole), mesh.layout.pp)
+}
+
+/// The node's budget for training on `prompts`, or less if memory is short.
+pub(crate) fn fitting(
+    context: &Context,
+    groups: &[Vec<Sequence>],
+    prompts: &[usize],
+) -> Result<usize> {
+    let layout = context.mesh().layout;
+    let footprint = Footprint::new(context.weights()?.architecture(), layout);
+    let lengths = Vec::from_iter(prompts.iter().map(|prompt| lengths(&groups[*prompt])));
+    let budget = context.args().integer(KEY)?;
+    Ok(fitting_budget(&lengths, budget, (footprint, layout.pp), context.room_bytes()))
+}
+
+fn lengths(group: &[Sequence]) -> Lengths {
+    // A sample whose prompt is not its neighbour's has to bring its own.
+    let own = |at: usize| {
+        let Sequence { prompt, ids, .. } = &group[at];
+        let shares = at == 0 || group[at - 1].prompt.ids == prompt.ids;
+        ids.len() + if shares { 0 } else { prompt.ids.len() }
     };
-    micro_batches(
-        &groups.iter().map(lengths).collect::<Vec<_>>(),
-        prompts,
-        (budget, whole),
-        mesh.layout.pp,
-    )
+    let prompt = group.first().map_or(0, |first| first.prompt.ids.len());
+    Lengths { prompt, shared: 0, replies: (0..group.len()).map(own).collect() }
 }
 
 /// The samples that `picks` name.

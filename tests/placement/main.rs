@@ -10,6 +10,7 @@ mod pitfalls;
 mod refusals;
 mod reshard;
 mod results;
+mod savings;
 mod schedules;
 mod scheduling;
 mod simulation;

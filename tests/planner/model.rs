@@ -45,6 +45,24 @@ fn training_costs_its_flops_with_each_prompt_once_and_decoding_its_bytes() {
 }
 
 #[test]
+fn reuse_saves_the_forward_pass_and_lora_the_gradients_of_the_weights() {
+    let params = "prompts_per_step=8 samples_per_prompt=8 min_new_tokens=300 max_new_tokens=300";
+    let predicted = |more: &str, memory_gb| {
+        let params = format!("{params} {more}");
+        predict(&mut planner("grpo", &config(4096, 16, 8), &params, h100s(1, memory_gb)), "")
+    };
+    let (tight, ample, lora) =
+        (predicted("", 80.0), predicted("", 400.0), predicted("lora_rank=8", 400.0));
+    assert_between(seconds(&ample, "update") / seconds(&tight, "update"), 0.66, 0.76);
+    // Each token's two inputs, queries, keys, values, their mix and two feed-forward activations.
+    let recorded = 2.0 * 16.0 * 12.0 * 4096.0 * 8.0 * (200.0 + 8.0 * 300.0);
+    assert_between((ample.peak_bytes[0] - tight.peak_bytes[0]) as f64 / recorded, 0.9, 1.15);
+    assert_between(seconds(&lora, "update") / seconds(&ample, "update"), 0.45, 0.6);
+    // One copy of the weights, for the actor and the reference.
+    assert_between((ample.needed_bytes - lora.needed_bytes) as f64 / (18.0 * WEIGHTS), 0.98, 1.0);
+}
+
+#[test]
 fn a_pipeline_pays_for_its_bubble() {
     let params = "prompts_per_step=8 samples_per_prompt=1 min_new_tokens=800 max_new_tokens=800 micro_batch_tokens=1000";
     let model = config(4096, 16, 8);
@@ -91,7 +109,7 @@ fn resharding_and_offloading_cost_their_bytes() {
         (predict(&mut planner, ""), predict(&mut planner, "reference = { offload = true }"));
     let delay = seconds(&away, "reference") - seconds(&kept, "reference");
     assert_between(delay / (2.0 * WEIGHTS / (64e9 * 0.8)), 0.99, 1.01);
-    assert_between((kept.peak_bytes[0] - away.peak_bytes[0]) as f64 / (2.0 * WEIGHTS), 0.99, 1.01);
+    assert_between((kept.needed_bytes - away.needed_bytes) as f64 / (2.0 * WEIGHTS), 0.99, 1.01);
 }
 
 #[test]

@@ -1,5 +1,5 @@
 //! What a loss is divided by, however its rows are split or masked.
-//! That every tensor gets its gradient is checked in `engine/model/tests/reference.rs`.
+//! That every tensor gets its gradient is checked in `engine/model/tests/model`.
 
 use std::path::Path;
 

@@ -243,6 +243,9 @@ pub(crate) struct JobFlags {
     /// N devices that share the cores evenly, or GPUs [default: cpu:1]
     #[arg(long, value_name = "cpu:N|cuda:0-7", help_heading = "Placement")]
     pub(crate) devices: Option<String>,
+    /// The memory to fit into, such as 8GB; on GPUs, each one's [default: what is free]
+    #[arg(long, value_name = "SIZE", help_heading = "Placement")]
+    pub(crate) memory: Option<String>,
     /// Fail if no device finishes anything for this long [default: 7200]
     #[arg(long, value_name = "SECONDS", help_heading = "Placement", value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) deadline: Option<u32>,

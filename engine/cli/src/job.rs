@@ -116,6 +116,8 @@ impl JobFlags {
             _ => settings.fastest_precision(),
         };
         settings.seed = self.seed.unwrap_or(settings.seed);
+        let memory = self.memory.iter().try_for_each(|memory| settings.set_memory(memory));
+        memory.map_err(|error| error.context("`--memory`"))?;
         settings.deadline =
             self.deadline.map_or(settings.deadline, |seconds| Duration::from_secs(seconds.into()));
         let job = Job::new(graph, registry, settings)?;

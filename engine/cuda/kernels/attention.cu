@@ -241,7 +241,7 @@ KERNEL(attend_queries_backward, 128, struct Heads heads; const struct Tile* tile
 }
 
 // Keeps keys and values, and streams the queries that see them: their own run's, and those of every
-// run that has it as its prefix. So each gradient has one writer.
+// run that descends from it. So each gradient has one writer.
 KERNEL(attend_keys_backward, 128, struct Heads heads; const struct Tile* tiles;
        const struct Segment* segments; struct Saved x; float *dk, *dv;) {
   struct Heads heads = a.heads;

@@ -153,22 +153,18 @@ impl Gpu {
             (y.log_sums.as_ref().expect("a GPU attended"), x.q.len() / heads.dim);
         assert!([y.values.len(), dy.len()] == [x.q.len(); 2] && log_sums.len() == rows);
         let (mut by_query, mut by_key, mut covered) = (Work::default(), Work::default(), 0);
-        let mut readers = vec![Vec::new(); runs.len()];
-        for (index, RunRows { prefix, own }) in runs.iter().enumerate() {
+        let (mut readers, mut positions) = (vec![Vec::new(); runs.len()], Vec::new());
+        for (index, RunRows { parent, own }) in runs.iter().enumerate() {
             assert_eq!(std::mem::replace(&mut covered, own.end), own.start, "runs are in order");
-            let seen = [segment(prefix, 0), segment(own, prefix.len())];
-            by_query.push([own.start, prefix.len(), own.len() * heads.group], seen);
-            readers[index].push(seen[1]);
-            if !prefix.is_empty() {
-                let owner = runs[..index]
-                    .iter()
-                    .rposition(|run| run.own == *prefix && run.prefix.is_empty());
-                readers[owner.expect("a prefix is an earlier run that has none")].push(seen[1]);
-            }
+            positions.push(parent.map_or(0, |parent| positions[parent] + runs[parent].own.len()));
+            let lineage = RunRows::lineage(runs, index);
+            let seen = lineage.iter().map(|run| segment(&runs[*run].own, positions[*run]));
+            by_query.push([own.start, positions[index], own.len() * heads.group], seen);
+            lineage.iter().for_each(|run| readers[*run].push(segment(own, positions[index])));
         }
         assert_eq!(covered, tokens, "runs cover the batch");
-        for (RunRows { prefix, own }, readers) in runs.iter().zip(readers) {
-            by_key.push([own.start, prefix.len(), own.len()], readers);
+        for ((RunRows { own, .. }, position), readers) in runs.iter().zip(positions).zip(readers) {
+            by_key.push([own.start, position, own.len()], readers);
         }
         let ([query_tiles, seen, key_tiles, readers], _block) = self.tables([
             by_query.tiles.as_flattened(),

@@ -73,6 +73,10 @@ impl Device for Gpu {
         false
     }
 
+    fn own_bytes(&self) -> Option<usize> {
+        Some(self.stream.driver.memory_bytes())
+    }
+
     fn finish(&self) -> Result<()> {
         self.stream.call(|driver| driver.finish())
     }
@@ -146,6 +150,24 @@ impl Device for Gpu {
         let arguments =
             words![stream.write(&mut to), stream.start(from), table, cols, from.stride()];
         // SAFETY: `from` has the rows, and `to` one for each.
+        unsafe { stream.launch(c"gather_rows", Grid::rows(rows.len(), cols), &arguments) };
+        to
+    }
+
+    fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer {
+        let (stream, cols) = (&self.stream, from[0].cols());
+        assert!(from.iter().all(|matrix| matrix.cols() == cols), "widths disagree");
+        assert!(rows.iter().all(|(at, row)| *row < from[*at].rows()), "a row lies outside");
+        // All of memory is taken as one matrix, whose rows start one value apart.
+        let starts = Vec::from_iter(from.iter().map(|matrix| stream.start(*matrix)));
+        let lowest = starts.iter().copied().min().unwrap_or_default();
+        let offset = |(at, row): &(usize, usize)| {
+            (starts[*at] - lowest) / size_of::<f32>() as u64 + (row * from[*at].stride()) as u64
+        };
+        let (mut to, table) =
+            (self.scratch(rows.len() * cols), stream.table(rows.iter().map(offset)));
+        let arguments = words![stream.write(&mut to), lowest, table, cols, 1usize];
+        // SAFETY: each offset is that of a row of `from`, and `to` has one for each.
         unsafe { stream.launch(c"gather_rows", Grid::rows(rows.len(), cols), &arguments) };
         to
     }

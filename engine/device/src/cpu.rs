@@ -40,6 +40,10 @@ impl Device for Cpu {
         true
     }
 
+    fn own_bytes(&self) -> Option<usize> {
+        None
+    }
+
     fn finish(&self) -> Result<()> {
         Ok(())
     }
@@ -94,6 +98,13 @@ impl Device for Cpu {
                 None => to.fill(0.0),
             }
         }
+        gathered
+    }
+
+    fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer {
+        let mut gathered = self.scratch(rows.len() * from[0].cols());
+        let rows = Vec::from_iter(rows.iter().map(|(matrix, row)| mat(from[*matrix]).row(*row)));
+        self.copy_rows(&rows, of_mut(&mut gathered));
         gathered
     }
 

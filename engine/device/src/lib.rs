@@ -55,6 +55,8 @@ pub trait Device: Send + Sync {
     fn describe(&self) -> String;
     /// Whether its buffers are in the host's memory.
     fn is_host(&self) -> bool;
+    /// The size of its memory, unless that is the host's.
+    fn own_bytes(&self) -> Option<usize>;
     /// Waits for all that is queued.
     fn finish(&self) -> Result<()>;
     /// Bytes in buffers that are in use, and the most that were ever held.
@@ -78,6 +80,8 @@ pub trait Device: Send + Sync {
     fn copy(&self, from: View, to: &mut Buffer, start: usize, stride: usize);
     /// The given rows of `from`, with zeros for `None`.
     fn gather(&self, from: View, rows: &[Option<usize>]) -> Buffer;
+    /// Rows of several matrices of one width, each given as a matrix and a row of it.
+    fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer;
     /// Adds each row of `from`, in order, to its row of `to`, if it has one.
     fn scatter_add(&self, from: View, rows: &[Option<usize>], to: &mut Buffer);
     /// A checksum of the values' bits, the same on every device of this kind.

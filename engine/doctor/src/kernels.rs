@@ -148,11 +148,12 @@ fn rotary(device: &dyn Device) -> Outputs {
     read(device, [&angles, &forward, &backward])
 }
 
-/// A prompt with two replies and a lone sequence, forward and backward, and then a step of decoding.
+/// A prompt with two replies, a sequel to one and a lone sequence, forward and backward, and then
+/// a step of decoding.
 fn attention(device: &dyn Device, [kv, group, dim]: [usize; 3], window: Option<usize>) -> Outputs {
     let heads = Heads { kv, group, dim, window };
     let mut pages: Vec<_> =
-        (0..6).map(|page| (page != 2).then(|| device.zeros(2 * heads.page_len()))).collect();
+        (0..7).map(|page| (page != 2).then(|| device.zeros(2 * heads.page_len()))).collect();
     let inputs = |seed: usize, tokens: usize| Qkv {
         q: spread(device, seed, tokens * kv * group * dim, 4.0),
         k: random(device, seed + 1, tokens * kv * dim),
@@ -167,16 +168,17 @@ fn attention(device: &dyn Device, [kv, group, dim]: [usize; 3], window: Option<u
         run(0..70, &[(4, PAGE_TOKENS), (0, 6)]),
         run(70..105, &reply(1, 35)),
         run(105..106, &reply(5, 1)),
-        run(106..109, &[(3, 3)]),
+        run(106..108, &[(3, 2)]),
+        run(108..109, &[(4, PAGE_TOKENS), (0, 6), (1, 35), (6, 1)]),
     ];
-    let prefixes = [0..0, 0..70, 0..70, 0..0].into_iter().zip(&runs);
+    let parents = [None, Some(0), Some(0), None, Some(1)].into_iter().zip(&runs);
     let rows: Vec<_> =
-        prefixes.map(|(prefix, run)| RunRows { prefix, own: run.rows.clone() }).collect();
+        parents.map(|(parent, run)| RunRows { parent, own: run.rows.clone() }).collect();
 
     let (x, start) = (inputs(0, 109), heads.page_len());
     let y = device.attend(heads, &runs, &x, Pages { pages: &mut pages, start });
     let dx = device.attend_backward(heads, &rows, &x, &y, &random(device, 3, x.q.len()));
-    let next = [run(0..1, &reply(1, 36)), run(1..2, &reply(5, 2)), run(2..5, &[(3, 6)])];
+    let next = [run(0..1, &reply(1, 36)), run(1..2, &reply(5, 2)), run(2..5, &[(3, 5)])];
     let decoded = device.attend(heads, &next, &inputs(4, 5), Pages { pages: &mut pages, start });
     read(device, [&y.values, &dx.q, &dx.k, &dx.v, &decoded.values])
 }

@@ -50,7 +50,7 @@ pub(crate) fn measure(device: &dyn Device, group: &Group) -> Result<Vec<Rate>> {
         Vec::from_iter((0..tokens / PAGE_TOKENS).map(|_| Some(device.zeros(heads.page_len()))));
     let context = (0..pages.len()).map(|page| Span { page, len: PAGE_TOKENS }).collect();
     let (runs, rows) =
-        ([Run { rows: 0..tokens, context }], [RunRows { prefix: 0..0, own: 0..tokens }]);
+        ([Run { rows: 0..tokens, context }], [RunRows { parent: None, own: 0..tokens }]);
     let [q, k, v] = [heads.group, 1, 1]
         .map(|group| random(device, group, tokens * heads.kv * group * heads.dim));
     // Six products over the half of the scores that is not masked.

@@ -107,7 +107,7 @@ fn train(mesh: &Mesh, architecture: &Arc<Architecture>) -> Result<(Weights, f64)
         let logprob = (0..scores.logprob.len()).map(|at| 1.0 - 0.3 * at as f32).collect();
         Ok(Scores { logprob, entropy: vec![0.3; scores.entropy.len()], ..Scores::default() })
     };
-    accumulate_gradients(mesh, (&weights, &mut optimizer), &batches, false, slopes)?;
+    accumulate_gradients(mesh, (&weights, &mut optimizer), &batches, usize::MAX, slopes)?;
     let norm = optimizer.step(mesh, &mut weights, UPDATE)?;
     Ok((weights, norm))
 }

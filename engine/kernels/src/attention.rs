@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::gemm::blocks;
 use crate::math::softmax;
 use crate::pack::{aligned, transpose};
-use crate::tile::{Tile, Tiler, prefetch};
+use crate::tile::{Ahead, Tile, Tiler, prefetch};
 use crate::{Cpu, Mat, Precision};
 
 /// Tokens in a page.
@@ -212,8 +212,7 @@ fn attend_tile(
             c: mixed.as_mut_ptr(),
             c_stride: dim,
             resume: false,
-            ahead: queries.as_ptr(),
-            ahead_stride: 0,
+            ahead: Ahead::NONE,
         };
         for (page, start, len) in spans() {
             let (keys, values) =

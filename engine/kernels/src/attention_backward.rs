@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use crate::gemm::{Store, blocks, multiply_here};
+use crate::gemm::blocks;
+use crate::gemm_backward::multiply_here;
 use crate::math::dot;
 use crate::pack::{Operand, aligned};
 use crate::rows::add;
@@ -24,19 +25,30 @@ pub struct Qkv<T> {
 /// Consecutive tokens of a batch that holds their whole context.
 #[derive(Clone, Debug)]
 pub struct RunRows {
-    /// The rows of the tokens that come before them, which other runs may share.
-    pub prefix: Range<usize>,
+    /// The earlier run that they follow, which other runs may follow too.
+    pub parent: Option<usize>,
     /// Their own rows.
     pub own: Range<usize>,
 }
 
 impl RunRows {
-    fn context(&self) -> impl Iterator<Item = usize> + Clone {
-        self.prefix.clone().chain(self.own.clone())
+    /// The runs that make up the sequence of `run`, from its first token on.
+    pub fn lineage(runs: &[Self], run: usize) -> Vec<usize> {
+        let mut lineage = Vec::from_iter(std::iter::successors(Some(run), |run| runs[*run].parent));
+        lineage.reverse();
+        lineage
     }
+}
 
-    fn context_len(&self) -> usize {
-        self.prefix.len() + self.own.len()
+/// A run, with the rows of its whole sequence so far.
+struct Branch {
+    own: Range<usize>,
+    context: Vec<usize>,
+}
+
+impl Branch {
+    fn first_position(&self) -> usize {
+        self.context.len() - self.own.len()
     }
 }
 
@@ -53,9 +65,15 @@ impl Cpu {
         dx: Qkv<&mut [f32]>,
     ) {
         let (dim, group_width) = (heads.dim, heads.group * heads.dim);
+        let branch = |run: usize| {
+            let rows =
+                RunRows::lineage(runs, run).into_iter().flat_map(|run| runs[run].own.clone());
+            Branch { own: runs[run].own.clone(), context: rows.collect() }
+        };
+        let runs = Vec::from_iter((0..runs.len()).map(branch));
         // Runs share prefixes, so each task keeps its own gradients, which are added up in order.
         let tasks = || runs.iter().flat_map(|run| (0..heads.kv).map(move |head| (run, head)));
-        let sizes = |run: &RunRows| [run.own.len() * group_width, run.context_len() * dim];
+        let sizes = |run: &Branch| [run.own.len() * group_width, run.context.len() * dim];
         let total = tasks().map(|(run, _)| sizes(run)).map(|[q, kv]| q + 2 * kv).sum();
         let mut private = self.memory.scratch(total);
         let mut rest = &mut private[..];
@@ -78,11 +96,13 @@ impl Cpu {
                 total.fill(0.0);
                 for ((run, head), part) in tasks().zip(&parts) {
                     let (part, width, skip) = match which {
-                        0 => (&part.q, group_width, run.prefix.len()),
+                        0 => (&part.q, group_width, run.first_position()),
                         1 => (&part.k, dim, 0),
                         _ => (&part.v, dim, 0),
                     };
-                    for (row, part) in run.context().skip(skip).zip(part.chunks_exact(width)) {
+                    for (row, part) in
+                        run.context.iter().copied().skip(skip).zip(part.chunks_exact(width))
+                    {
                         add(&mut total[(row * heads.kv + head) * width..], part);
                     }
                 }
@@ -94,7 +114,7 @@ impl Cpu {
 fn one_head(
     simd: Simd,
     heads: Heads,
-    (run, head): (&RunRows, usize),
+    (run, head): (&Branch, usize),
     x: &Qkv<&[f32]>,
     dout: &[f32],
     dx: &mut Qkv<&mut [f32]>,
@@ -107,15 +127,15 @@ fn one_head(
                 to.copy_from_slice(&from[(row * heads.kv + head) * width..][..width]);
             }
         };
-    let len = run.context_len() * dim;
+    let len = run.context.len() * dim;
     let (keys, values) = (aligned(keys, len), aligned(values, len));
-    gather(keys, x.k, dim, &mut run.context());
-    gather(values, x.v, dim, &mut run.context());
+    gather(keys, x.k, dim, &mut run.context.iter().copied());
+    gather(values, x.v, dim, &mut run.context.iter().copied());
     dx.k.fill(0.0);
     dx.v.fill(0.0);
 
     for tokens in blocks(run.own.len(), TILE_TOKENS) {
-        let (rows, seen) = (tokens.len() * heads.group, run.prefix.len() + tokens.end);
+        let (rows, seen) = (tokens.len() * heads.group, run.first_position() + tokens.end);
         let (queries, douts) = (aligned(queries, rows * dim), aligned(douts, rows * dim));
         gather(queries, x.q, group_width, &mut (run.own.start + tokens.start..));
         gather(douts, dout, group_width, &mut (run.own.start + tokens.start..));
@@ -125,12 +145,12 @@ fn one_head(
             .map(|x| Mat::new(x, dim));
         let (along, down) = (Operand::rows, Operand::cols);
 
-        multiply_here(simd, along(q), along(k), MatMut::new(weights, seen), Store::Replace);
-        multiply_here(simd, along(dy), along(v), MatMut::new(dscores, seen), Store::Replace);
+        multiply_here(simd, along(q), along(k), MatMut::new(weights, seen), false);
+        multiply_here(simd, along(dy), along(v), MatMut::new(dscores, seen), false);
         simd.vectorize(
             #[inline(always)]
             || {
-                heads.weigh(weights, seen, run.prefix.len() + tokens.start);
+                heads.weigh(weights, seen, run.first_position() + tokens.start);
                 for (weights, d) in weights.chunks_exact(seen).zip(dscores.chunks_exact_mut(seen)) {
                     let mean = dot(weights, d);
                     for (d, weight) in d.iter_mut().zip(weights) {
@@ -141,10 +161,10 @@ fn one_head(
         );
         let (weights, dscores) = (Mat::new(weights, seen), Mat::new(dscores, seen));
         let dq = &mut dx.q[tokens.start * group_width..tokens.end * group_width];
-        multiply_here(simd, along(dscores), down(k), MatMut::new(dq, dim), Store::Replace);
+        multiply_here(simd, along(dscores), down(k), MatMut::new(dq, dim), false);
         dq.iter_mut().for_each(|dq| *dq *= scale);
         let (dk, dv) = (&mut dx.k[..seen * dim], &mut dx.v[..seen * dim]);
-        multiply_here(simd, down(dscores), down(q), MatMut::new(dk, dim), Store::Add);
-        multiply_here(simd, down(weights), down(dy), MatMut::new(dv, dim), Store::Add);
+        multiply_here(simd, down(dscores), down(q), MatMut::new(dk, dim), true);
+        multiply_here(simd, down(weights), down(dy), MatMut::new(dv, dim), true);
     }
 }

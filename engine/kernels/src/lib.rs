@@ -13,6 +13,7 @@ mod arena;
 mod attention;
 mod attention_backward;
 mod gemm;
+mod gemm_backward;
 mod logits;
 mod math;
 mod matrix;
@@ -56,6 +57,13 @@ impl std::fmt::Display for Precision {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
         })
+    }
+}
+
+impl Precision {
+    /// Values in a word of four bytes.
+    fn values_per_word(self) -> usize {
+        if self == Self::Bf16 { 2 } else { 1 }
     }
 }
 

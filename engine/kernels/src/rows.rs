@@ -29,6 +29,15 @@ impl Cpu {
         );
     }
 
+    /// Writes `rows`, which are equally long, one after another to `to`.
+    pub fn copy_rows(&self, rows: &[&[f32]], to: &mut [f32]) {
+        let width = rows.first().map_or(1, |row| row.len());
+        let task = 4 * rows_per_task(width);
+        self.pool.each(to.chunks_mut(task * width).zip(rows.chunks(task)), |(to, rows)| {
+            to.chunks_exact_mut(width).zip(rows).for_each(|(to, row)| to.copy_from_slice(row));
+        });
+    }
+
     /// Adds `bias` to every row of `rows`.
     pub fn add_bias(&self, rows: &mut [f32], bias: &[f32]) {
         self.each(

@@ -162,11 +162,12 @@ fn activations_and_their_gradients() {
 #[test]
 fn attention_over_a_shared_prefix_and_its_gradient() {
     let mut rng = Rng::with_seed(4);
-    // A prompt of 67 tokens, which crosses a page, and two replies that share it.
-    let rows = [(0..0, 0..67), (0..67, 67..70), (0..67, 70..71)]
-        .map(|(prefix, own)| RunRows { prefix, own });
+    // A prompt of 67 tokens, which crosses a page, two replies to it, and a sequel to the first.
+    let rows = [(None, 0..67), (Some(0), 67..69), (Some(0), 69..70), (Some(1), 70..71)]
+        .map(|(parent, own)| RunRows { parent, own });
+    let prefix_end = |run: &RunRows| run.parent.map_or(0, |parent| rows[parent].own.end);
     let span = |page, len| Span { page, len };
-    let contexts = [vec![], vec![span(2, 3)], vec![span(3, 1)]];
+    let contexts = [vec![], vec![span(2, 2)], vec![span(3, 1)], vec![span(2, 2), span(4, 1)]];
     let runs: Vec<Run> = (rows.iter().zip(contexts))
         .map(|(run, own)| Run {
             rows: run.own.clone(),
@@ -180,7 +181,7 @@ fn attention_over_a_shared_prefix_and_its_gradient() {
             let mut out = Vec::new();
             for (run, row) in rows.iter().flat_map(|run| run.own.clone().map(move |row| (run, row)))
             {
-                let context = run.prefix.clone().chain(run.own.start..=row).rev();
+                let context = (0..prefix_end(run)).chain(run.own.start..=row).rev();
                 let seen: Vec<usize> = context.take(window.unwrap_or(99)).collect();
                 for head in 0..4 {
                     let at = |key: usize, d: usize| key * 6 + head / 2 * 3 + d;
@@ -203,7 +204,7 @@ fn attention_over_a_shared_prefix_and_its_gradient() {
         let dk_expected = finite_differences(&k, &seed, |k| plain(&q64, k, &v64));
         let dv_expected = finite_differences(&v, &seed, |v| plain(&q64, &k64, v));
         for cpu in devices(Precision::F32) {
-            let mut store = vec![f32::NAN; 4 * heads.page_len()];
+            let mut store = vec![f32::NAN; 5 * heads.page_len()];
             let mut pages: Vec<_> = store.chunks_mut(heads.page_len()).collect();
             let mut out = vec![0.0; q.len()];
             cpu.store_kv(heads, &runs, &k, &v, &mut pages);

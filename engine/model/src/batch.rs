@@ -1,10 +1,12 @@
-//! Tokens packed into rows, with no padding and each prompt once.
+//! Tokens packed into rows, with no padding. Sequences that begin alike share those rows.
 
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use rollgraph_device::{Run, RunRows, Span};
+use rollgraph_device::{Run, RunRows, Span, mix};
+use rollgraph_shape::Tokens;
 
-use crate::cache::KvCache;
+use crate::cache::{KvCache, first_tokens};
 
 /// A prompt and the reply whose tokens are scored.
 #[derive(Clone, Copy, Debug)]
@@ -17,20 +19,40 @@ pub struct Sequence<'a> {
     pub temperature: f32,
 }
 
+/// Stands for a token with all that come before it, which is all that its row depends on. It is a
+/// hash of 128 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Path(u64, u64);
+
+impl Path {
+    pub(crate) fn of(ids: &[u32]) -> Self {
+        ids.iter().fold(Self::default(), |path, id| path.then(*id))
+    }
+
+    fn then(self, id: u32) -> Self {
+        Self(mix(self.0, id.into()), mix(self.1 ^ self.0, !u64::from(id)))
+    }
+}
+
 /// The input of one forward pass.
 #[derive(Default)]
 pub(crate) struct Batch {
     pub(crate) ids: Vec<u32>,
+    pub(crate) paths: Vec<Path>,
     pub(crate) runs: Vec<Run>,
     /// The rows that go to the head. A prompt's last row is here once for each of its replies.
     pub(crate) outputs: Vec<usize>,
 }
 
 impl Batch {
-    /// Appends tokens that end `context`, and returns their rows.
-    pub(crate) fn push(&mut self, ids: &[u32], context: Vec<Span>) -> Range<usize> {
+    /// Appends tokens that follow `path` and end `context`, and returns their rows.
+    pub(crate) fn push(&mut self, mut path: Path, ids: &[u32], context: Vec<Span>) -> Range<usize> {
         let rows = self.ids.len()..self.ids.len() + ids.len();
         self.ids.extend(ids);
+        for id in ids {
+            path = path.then(*id);
+            self.paths.push(path);
+        }
         self.runs.push(Run { rows: rows.clone(), context });
         rows
     }
@@ -39,42 +61,78 @@ impl Batch {
     pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
         self.runs.iter().flat_map(|run| (run.first_position()..).take(run.rows.len()))
     }
+
+    pub(crate) fn tokens(&self) -> Tokens {
+        Tokens { rows: self.ids.len(), outputs: self.outputs.len() }
+    }
+
+    /// The pages of the first `tokens` of the sequence that `row` is in.
+    fn context(&self, row: usize, tokens: usize) -> Vec<Span> {
+        let run = self.runs.partition_point(|run| run.rows.end <= row);
+        first_tokens(&self.runs[run].context, tokens)
+    }
 }
 
 /// Whole sequences as a batch, with what the head and the backward pass need besides.
 #[derive(Default)]
 pub(crate) struct Packed {
     pub(crate) batch: Batch,
-    pub(crate) run_rows: Vec<RunRows>,
+    /// The row of each path.
+    pub(crate) rows: HashMap<Path, usize>,
+    /// For each run, the row of the token before it.
+    parents: Vec<Option<usize>>,
     /// For each output, the token that follows it.
     pub(crate) targets: Vec<u32>,
     pub(crate) temperatures: Vec<f32>,
 }
 
 impl Packed {
-    /// Packs `sequences`. Neighbours with the same prompt share its rows.
     pub(crate) fn new(sequences: &[Sequence], cache: &mut KvCache) -> Self {
         let mut packed = Self::default();
-        for group in sequences.chunk_by(|a, b| a.prompt == b.prompt) {
-            let mut shared = Vec::new();
-            cache.extend(&mut shared, group[0].prompt.len());
-            let prefix = packed.batch.push(group[0].prompt, shared.clone());
-            packed.run_rows.push(RunRows { prefix: 0..0, own: prefix.clone() });
-            for Sequence { response, temperature, .. } in group {
-                // The last token predicts nothing, so it needs no row.
-                let Some((_, inputs)) = response.split_last() else { continue };
-                packed.targets.extend(*response);
-                packed.temperatures.extend(response.iter().map(|_| temperature));
-                packed.batch.outputs.push(prefix.end - 1);
-                if !inputs.is_empty() {
-                    let mut spans = Vec::new();
-                    cache.extend(&mut spans, inputs.len());
-                    let own = packed.batch.push(inputs, [&shared[..], &spans].concat());
-                    packed.batch.outputs.extend(own.clone());
-                    packed.run_rows.push(RunRows { prefix: prefix.clone(), own });
-                }
-            }
+        for Sequence { prompt, response, temperature } in sequences {
+            // The last token predicts nothing, so it needs no row.
+            let Some((_, inputs)) = response.split_last() else { continue };
+            let rows = packed.add(&[prompt, inputs].concat(), cache);
+            packed.batch.outputs.extend(&rows[prompt.len() - 1..]);
+            packed.targets.extend(*response);
+            packed.temperatures.extend(response.iter().map(|_| temperature));
         }
         packed
+    }
+
+    /// The row of each of `ids`, with new ones from where no earlier sequence goes alike.
+    fn add(&mut self, ids: &[u32], cache: &mut KvCache) -> Vec<usize> {
+        let (mut rows, mut path) = (Vec::with_capacity(ids.len()), Path::default());
+        while let Some(next) = ids.get(rows.len()).map(|id| path.then(*id))
+            && let Some(row) = self.rows.get(&next)
+        {
+            rows.push(*row);
+            path = next;
+        }
+        let (parent, rest) = (rows.last().copied(), &ids[rows.len()..]);
+        if !rest.is_empty() {
+            let mut context = parent.map_or(Vec::new(), |row| self.batch.context(row, rows.len()));
+            context.extend(cache.pages_for(rest.len()));
+            let own = self.batch.push(path, rest, context);
+            self.rows.extend(own.clone().map(|row| (self.batch.paths[row], row)));
+            self.parents.push(parent);
+            rows.extend(own);
+        }
+        rows
+    }
+
+    /// The runs as a tree: cut wherever another branches off.
+    pub(crate) fn tree(&self) -> Vec<RunRows> {
+        let cuts: BTreeSet<usize> = self.parents.iter().flatten().map(|row| row + 1).collect();
+        let mut tree = Vec::<RunRows>::new();
+        for (Run { rows, .. }, parent) in self.batch.runs.iter().zip(&self.parents) {
+            let mut parent = parent.map(|row| tree.partition_point(|run| run.own.end <= row));
+            let mut start = rows.start;
+            for end in cuts.range(rows.start + 1..rows.end).copied().chain([rows.end]) {
+                tree.push(RunRows { parent, own: start..end });
+                (parent, start) = (Some(tree.len() - 1), end);
+            }
+        }
+        tree
     }
 }

@@ -10,8 +10,8 @@ pub(crate) struct KvCache {
     /// Values in one layer of a page.
     page_len: usize,
     layers: usize,
-    /// Whether each page is in use. It gets its memory when a pass first needs it.
-    used: Vec<bool>,
+    /// How many hold each page. It gets its memory when a pass first needs it.
+    holders: Vec<usize>,
     pages: Vec<Option<Buffer>>,
 }
 
@@ -25,6 +25,16 @@ pub(crate) fn heads(mesh: &Mesh, architecture: &Architecture, layer: usize) -> H
     }
 }
 
+/// The part of `context` that holds its first `tokens`.
+pub(crate) fn first_tokens(context: &[Span], mut tokens: usize) -> Vec<Span> {
+    let shorten = |span: &Span| {
+        let len = span.len.min(tokens);
+        tokens -= len;
+        (len > 0).then_some(Span { len, ..*span })
+    };
+    context.iter().map_while(shorten).collect()
+}
+
 impl KvCache {
     /// A cache that keeps every layer of the stage, for decoding.
     pub(crate) fn lasting(mesh: &Mesh, architecture: &Architecture) -> Self {
@@ -35,7 +45,7 @@ impl KvCache {
     /// A cache that each layer overwrites, for a batch that holds its whole context.
     pub(crate) fn transient(mesh: &Mesh, architecture: &Architecture) -> Self {
         let page_len = heads(mesh, architecture, 0).page_len();
-        Self { page_len, layers: 1, used: Vec::new(), pages: Vec::new() }
+        Self { page_len, layers: 1, holders: Vec::new(), pages: Vec::new() }
     }
 
     /// Makes room for `tokens` more tokens after `spans`, whose pages nobody else may be using.
@@ -52,25 +62,43 @@ impl KvCache {
         }
     }
 
+    /// New pages with room for `tokens`.
+    pub(crate) fn pages_for(&mut self, tokens: usize) -> Vec<Span> {
+        let mut spans = Vec::new();
+        self.extend(&mut spans, tokens);
+        spans
+    }
+
     fn new_page(&mut self) -> usize {
-        let page = self.used.iter().position(|used| !used).unwrap_or_else(|| {
-            self.used.push(false);
+        let page = self.holders.iter().position(|holders| *holders == 0).unwrap_or_else(|| {
+            self.holders.push(0);
             self.pages.push(None);
-            self.used.len() - 1
+            self.holders.len() - 1
         });
-        self.used[page] = true;
+        self.holders[page] = 1;
         page
+    }
+
+    /// Keeps the pages of `spans` for one more reader, who must release them too.
+    pub(crate) fn hold(&mut self, spans: &[Span]) {
+        spans.iter().for_each(|span| self.holders[span.page] += 1);
     }
 
     pub(crate) fn release(&mut self, spans: &[Span]) {
         for span in spans {
-            (self.used[span.page], self.pages[span.page]) = (false, None);
+            self.holders[span.page] -= 1;
+            self.pages[span.page].take_if(|_| self.holders[span.page] == 0);
         }
+    }
+
+    /// The tokens that the pages in use have room for.
+    pub(crate) fn tokens(&self) -> usize {
+        self.holders.iter().filter(|holders| **holders > 0).count() * PAGE_TOKENS
     }
 
     /// Gives memory to the pages that are new since the last pass.
     pub(crate) fn allocate(&mut self, device: &dyn Device) {
-        for (page, _) in self.pages.iter_mut().zip(&self.used).filter(|(_, used)| **used) {
+        for (page, _) in self.pages.iter_mut().zip(&self.holders).filter(|(_, held)| **held > 0) {
             page.get_or_insert_with(|| device.scratch(self.layers * self.page_len));
         }
     }

@@ -8,8 +8,8 @@ use rollgraph_device::{Draw, Span, mix};
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::Architecture;
 
-use crate::batch::Batch;
-use crate::cache::KvCache;
+use crate::batch::{Batch, Path};
+use crate::cache::{KvCache, first_tokens};
 use crate::stage::Stage;
 use crate::{Mesh, Reply, Request, Sampling, Weights};
 
@@ -51,16 +51,26 @@ struct Waiting {
     begun: usize,
 }
 
+/// A prompt in the cache.
+struct Prompt {
+    ids: Vec<u32>,
+    spans: Vec<Span>,
+    /// Of the weights that computed it.
+    version: u64,
+}
+
 struct Flight {
     reply: Reply,
     key: u64,
     lane: usize,
-    /// The pages of the prompt, which its replies share.
-    prompt: Arc<[Span]>,
+    /// Its prompt's replies share it.
+    prompt: Arc<Prompt>,
     /// The pages of the reply's own tokens.
     spans: Vec<Span>,
     /// The reply's tokens that are in those pages.
     cached: usize,
+    /// The last token in the cache.
+    path: Path,
     /// Where the tokens now being drawn began, and where they are cut off.
     turn: Range<usize>,
     /// The last tokens of the prompt that count towards the reply's limits.
@@ -120,7 +130,7 @@ impl Decoder {
         ids.extend(given);
         logprobs.resize(ids.len(), f32::NAN);
         versions.resize(ids.len(), versions[versions.len() - 1]);
-        let room = self.positions - flight.prompt.iter().map(|span| span.len).sum::<usize>();
+        let room = self.positions - flight.prompt.ids.len();
         flight.turn = ids.len()..room.min(ids.len() + max_new_tokens);
         self.lanes[flight.lane].resumed.push_back(number);
     }
@@ -131,7 +141,7 @@ impl Decoder {
         self.lanes[flight.lane].held -= 1;
         self.cache.release(&flight.spans);
         if Arc::strong_count(&flight.prompt) == 1 {
-            self.cache.release(&flight.prompt);
+            self.cache.release(&flight.prompt.spans);
         }
         flight.reply
     }
@@ -146,11 +156,13 @@ impl Decoder {
     /// stopped. Under ZeRO 3 every replica calls this as often as the others.
     pub fn pass(&mut self, mesh: &Mesh, weights: &Weights, version: u64) -> Result<Vec<usize>> {
         let (stage, lane) = (Stage { mesh, weights }, self.next_lane);
-        let batch = self.next_batch(lane);
+        let batch = self.next_batch(lane, version);
         if mesh.any_in_lockstep(!batch.ids.is_empty())? {
             let mut drawn = Vec::new();
-            if let Some(hidden) = stage.infer(&batch, &mut self.cache)? {
-                drawn = mesh.device.sample(stage.logits(&hidden)?, &self.draws(lane))?;
+            // Rows that attend to keys of older weights are not what an update would compute.
+            let is_fresh = self.flights.values().all(|flight| flight.prompt.version == version);
+            if let Some(logits) = stage.decode((&batch, &mut self.cache), is_fresh)? {
+                drawn = mesh.device.sample(logits, &self.draws(lane))?;
             }
             if !drawn.is_empty() {
                 let words: Vec<f32> = drawn
@@ -184,7 +196,7 @@ impl Decoder {
     }
 
     /// The next pass of `lane`, with one output for each reply that is then active.
-    fn next_batch(&mut self, lane: usize) -> Batch {
+    fn next_batch(&mut self, lane: usize, version: u64) -> Batch {
         let (mut batch, budget) = (Batch::default(), self.sampling.max_batch_tokens);
         for at in 0..self.lanes[lane].active.len() {
             self.feed(self.lanes[lane].active[at], &mut batch);
@@ -206,28 +218,47 @@ impl Decoder {
             && let Some(Waiting { prompt, keys, first_reply, begun }) =
                 self.lanes[lane].waiting.pop_front_if(|next| fits(&batch, next.prompt.len()))
         {
-            let mut spans = Vec::new();
-            self.cache.extend(&mut spans, prompt.len());
-            let (shared, rows) = (Arc::from(&spans[..]), batch.push(&prompt, spans));
             let room = self.positions.saturating_sub(prompt.len());
+            let prompt = Arc::new(self.admit(prompt, version, &mut batch));
+            let last_row = batch.ids.len() - 1;
             for (number, key) in (first_reply..).zip(keys) {
                 let flight = Flight {
                     reply: Reply::default(),
                     key,
                     lane,
-                    prompt: Arc::clone(&shared),
+                    prompt: Arc::clone(&prompt),
                     spans: Vec::new(),
                     cached: 0,
+                    path: batch.paths[last_row],
                     turn: 0..room.min(self.sampling.max_new_tokens - begun),
                     begun,
                 };
                 self.flights.insert(number, flight);
                 self.lanes[lane].active.push(number);
                 self.lanes[lane].held += 1;
-                batch.outputs.push(rows.end - 1);
+                batch.outputs.push(last_row);
             }
         }
         batch
+    }
+
+    /// Puts a prompt into `batch`, less the beginning that it has in common with one in the cache.
+    fn admit(&mut self, ids: Vec<u32>, version: u64, batch: &mut Batch) -> Prompt {
+        let cached = self.flights.values().map(|flight| &flight.prompt);
+        // The last token needs a row for its logits.
+        let common = |other: &Prompt| {
+            ids[..ids.len() - 1].iter().zip(&other.ids).take_while(|(a, b)| a == b).count()
+        };
+        let (shared, mut spans) = (cached.filter(|other| other.version == version))
+            .map(|other| (common(other), other))
+            .max_by_key(|(common, _)| *common)
+            .map_or((0, Vec::new()), |(common, other)| {
+                (common, first_tokens(&other.spans, common))
+            });
+        self.cache.hold(&spans);
+        spans.extend(self.cache.pages_for(ids.len() - shared));
+        batch.push(Path::of(&ids[..shared]), &ids[shared..], spans.clone());
+        Prompt { ids, spans, version }
     }
 
     /// Puts the tokens of a reply that the cache lacks into `batch`.
@@ -235,9 +266,10 @@ impl Decoder {
         let flight = self.flights.get_mut(&number).expect("an active reply is in flight");
         let fresh = &flight.reply.ids[flight.cached..];
         self.cache.extend(&mut flight.spans, fresh.len());
-        let rows = batch.push(fresh, [&flight.prompt[..], &flight.spans].concat());
+        let rows =
+            batch.push(flight.path, fresh, [&flight.prompt.spans[..], &flight.spans].concat());
         batch.outputs.push(rows.end - 1);
-        flight.cached = flight.reply.ids.len();
+        (flight.cached, flight.path) = (flight.reply.ids.len(), batch.paths[rows.end - 1]);
     }
 
     fn draws(&self, lane: usize) -> Vec<Draw<'_>> {

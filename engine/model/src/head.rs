@@ -1,18 +1,15 @@
 //! From hidden states to log-probabilities or values, and back. Logits exist only for response
 //! positions, a chunk at a time.
 
-use std::ops::Range;
-
 use rollgraph_device::{Buffer, LogitGradient, Softmax, View};
 use rollgraph_error::Result;
 use rollgraph_shape::{Head, Part, Unit};
 
 use crate::batch::Packed;
 use crate::gradients::Gradients;
-use crate::stage::Stage;
-
-/// Chunks kept for the backward pass. Later ones are computed twice.
-const CHUNKS_KEPT: usize = 2;
+use crate::modules::Modules;
+use crate::stage::{Stage, all};
+use crate::tape::Recording;
 
 /// A model's outputs for each response token, in order; or the gradient of a loss by them.
 #[derive(Clone, Debug, Default)]
@@ -25,50 +22,92 @@ pub struct Scores {
     pub value: Vec<f32>,
 }
 
-pub(crate) struct HeadTape {
+impl Scores {
+    /// As a gradient: whether the loss depends on each of its `tokens`.
+    pub(crate) fn matter(&self, tokens: usize) -> Vec<bool> {
+        let mut matter = vec![false; tokens];
+        for slopes in [&self.logprob, &self.entropy, &self.value] {
+            let each = slopes.chunks((slopes.len() / tokens.max(1)).max(1));
+            for (matters, slopes) in matter.iter_mut().zip(each) {
+                *matters |= slopes.iter().any(|slope| *slope != 0.0);
+            }
+        }
+        matter
+    }
+}
+
+/// Where logits come from when they are needed.
+#[derive(Clone, Copy)]
+pub(crate) enum Logits<'a> {
+    /// They are computed each time.
+    Computed,
+    /// They are computed once, and kept for the backward pass.
+    Kept,
+    /// From the sampler's passes, where those have them.
+    Recorded(&'a Recording),
+}
+
+pub(crate) struct HeadTape<'a> {
     hidden: Buffer,
+    source: Logits<'a>,
+    /// By chunk, if they are kept.
     logits: Vec<Buffer>,
     softmax: Vec<Softmax>,
 }
 
 impl Stage<'_> {
-    /// The rows of each chunk, and their part of the hidden states `x`.
-    fn chunks(self, x: &Buffer) -> impl Iterator<Item = (Range<usize>, View<'_>)> {
-        let (mesh, architecture) = (self.mesh, self.architecture());
-        let size = (mesh.device.logits_at_once() * mesh.layout.tp / architecture.vocab).max(1);
-        let x = x.matrix(architecture.hidden);
-        (0..x.rows()).step_by(size).map(move |first| {
-            let rows = first..x.rows().min(first + size);
-            (rows.clone(), x.part(rows, 0..x.cols()))
-        })
+    /// The outputs of each chunk.
+    fn chunks(self, packed: &Packed) -> impl Iterator<Item = Vec<usize>> {
+        let (mesh, outputs) = (self.mesh, packed.targets.len());
+        let size =
+            (mesh.device.logits_at_once() * mesh.layout.tp / self.architecture().vocab).max(1);
+        (0..outputs).step_by(size).map(move |first| (first..outputs.min(first + size)).collect())
     }
 
-    pub(crate) fn head(
+    /// The logits of some `outputs`, whose normed hidden states are `x`.
+    fn chunk_logits(
+        self,
+        modules: &Modules,
+        (packed, outputs): (&Packed, &[usize]),
+        x: &Buffer,
+        source: Logits,
+    ) -> Buffer {
+        let paths = outputs.iter().map(|output| packed.batch.paths[packed.batch.outputs[*output]]);
+        if let Logits::Recorded(recording) = source
+            && let Some(logits) = recording.logits(self.mesh.device, paths)
+        {
+            return logits;
+        }
+        let [logits] = modules.products([Part::Head], x.view());
+        logits
+    }
+
+    pub(crate) fn head<'r>(
         self,
         hidden: Buffer,
         packed: &Packed,
-        keep: bool,
-    ) -> Result<(Scores, HeadTape)> {
-        let modules = self.modules(Unit::Output)?;
+        source: Logits<'r>,
+    ) -> Result<(Scores, HeadTape<'r>)> {
+        let (device, modules) = (self.mesh.device, self.modules(Unit::Output)?);
         let normed = modules.norm(Part::FinalNorm, &hidden);
-        let mut tape = HeadTape { hidden, logits: Vec::new(), softmax: Vec::new() };
+        let mut tape = HeadTape { hidden, source, logits: Vec::new(), softmax: Vec::new() };
         let mut scores = Scores::default();
         if let Head::Scalars { .. } = self.architecture().head {
             let [values] = modules.products([Part::Head], normed.view());
-            scores.value = self.mesh.device.read(values.view())?.into_owned();
+            scores.value = device.read(values.view())?.into_owned();
             return Ok((scores, tape));
         }
         self.check_ids(&packed.targets)?;
         let (targets, mut own) = (self.own_tokens(&packed.targets), Vec::new());
-        for (rows, x) in self.chunks(&normed) {
-            let [logits] = modules.products([Part::Head], x);
+        for outputs in self.chunks(packed) {
+            let x = device.gather(normed.matrix(self.architecture().hidden), &all(&outputs));
+            let logits = self.chunk_logits(&modules, (packed, &outputs), &x, source);
+            let rows = outputs[0]..outputs[0] + outputs.len();
             let (temperatures, targets) = (&packed.temperatures[rows.clone()], &targets[rows]);
-            for (softmax, logit) in self.mesh.device.softmax(&logits, temperatures, targets)? {
+            for (softmax, logit) in device.softmax(&logits, temperatures, targets)? {
                 own.extend([softmax.max, softmax.sum, softmax.weighted, logit]);
             }
-            if keep && tape.logits.len() < CHUNKS_KEPT {
-                tape.logits.push(logits);
-            }
+            tape.logits.extend(matches!(source, Logits::Kept).then_some(logits));
         }
         let slices = self.mesh.tp.gather(&own)?;
         for (row, temperature) in packed.temperatures.iter().enumerate() {
@@ -88,7 +127,7 @@ impl Stage<'_> {
     /// The gradient of the hidden states that [`head`](Self::head) took.
     pub(crate) fn head_backward(
         self,
-        HeadTape { hidden, logits, softmax }: HeadTape,
+        HeadTape { hidden, source, logits, softmax }: HeadTape,
         packed: &Packed,
         dscores: &Scores,
         gradients: &mut Gradients,
@@ -96,16 +135,14 @@ impl Stage<'_> {
         let (mesh, architecture) = (self.mesh, self.architecture());
         let modules = self.modules(Unit::Output)?;
         let normed = modules.norm(Part::FinalNorm, &hidden);
-        let by_row: Vec<_> =
-            (self.own_tokens(&packed.targets).into_iter().zip(softmax).enumerate())
-                .map(|(row, (target, softmax))| LogitGradient {
-                    softmax,
-                    temperature: packed.temperatures[row],
-                    target,
-                    logprob: dscores.logprob[row],
-                    entropy: dscores.entropy[row],
-                })
-                .collect();
+        let (targets, matter) = (self.own_tokens(&packed.targets), dscores.matter(softmax.len()));
+        let slope = |output: &usize| LogitGradient {
+            softmax: softmax[*output],
+            temperature: packed.temperatures[*output],
+            target: targets[*output],
+            logprob: dscores.logprob[*output],
+            entropy: dscores.entropy[*output],
+        };
         gradients.with_unit(mesh, architecture, Unit::Output, |gradients| {
             let mut project_back = |x: View, dy: &Buffer| {
                 modules.weight_gradient(&[(Part::Head, dy)], x, gradients);
@@ -116,14 +153,27 @@ impl Stage<'_> {
                 d = project_back(normed.view(), &mesh.device.upload(&dscores.value));
             } else {
                 d = mesh.device.scratch(normed.len());
+                mesh.device.clear(&mut d, 0..normed.len());
                 let mut kept = logits.into_iter();
-                for (rows, x) in self.chunks(&normed) {
-                    let [mut logits] = kept
-                        .next()
-                        .map_or_else(|| modules.products([Part::Head], x), |kept| [kept]);
-                    mesh.device.softmax_backward(&mut logits, &by_row[rows.clone()]);
-                    let dx = project_back(x, &logits);
-                    mesh.device.copy(dx.view(), &mut d, rows.start * x.cols(), dx.len());
+                for chunk in self.chunks(packed) {
+                    let live = Vec::from_iter(chunk.iter().copied().filter(|at| matter[*at]));
+                    let kept = kept.next();
+                    if live.is_empty() {
+                        continue;
+                    }
+                    let x = mesh.device.gather(normed.matrix(architecture.hidden), &all(&live));
+                    let mut logits = match kept {
+                        Some(kept) if live == chunk => kept,
+                        Some(kept) => {
+                            let rows = Vec::from_iter(live.iter().map(|at| Some(at - chunk[0])));
+                            mesh.device.gather(kept.matrix(kept.len() / chunk.len()), &rows)
+                        }
+                        None => self.chunk_logits(&modules, (packed, &live), &x, source),
+                    };
+                    mesh.device
+                        .softmax_backward(&mut logits, &Vec::from_iter(live.iter().map(slope)));
+                    let dx = project_back(x.view(), &logits);
+                    mesh.device.scatter_add(dx.matrix(architecture.hidden), &all(&live), &mut d);
                 }
                 mesh.sum_slices(&mut d)?;
             }
@@ -132,15 +182,19 @@ impl Stage<'_> {
         })
     }
 
-    /// Rows of logits over the whole vocabulary, for sampling.
-    pub(crate) fn logits(self, hidden: &Buffer) -> Result<Buffer> {
-        let (mesh, vocab) = (self.mesh, self.architecture().vocab);
+    /// This slice's logits for `hidden` states, for sampling.
+    pub(crate) fn own_logits(self, hidden: &Buffer) -> Result<Buffer> {
         let modules = self.modules(Unit::Output)?;
         let [own] = modules.products([Part::Head], modules.norm(Part::FinalNorm, hidden).view());
+        Ok(own)
+    }
+
+    /// `rows` of logits over the whole vocabulary, from each slice's `own`.
+    pub(crate) fn whole_logits(self, own: Buffer, rows: usize) -> Result<Buffer> {
+        let (mesh, vocab) = (self.mesh, self.architecture().vocab);
         if mesh.layout.tp == 1 {
             return Ok(own);
         }
-        let rows = hidden.len() / self.architecture().hidden;
         let slices =
             (0..mesh.layout.tp).map(|tp| rollgraph_shape::even_share(vocab, mesh.layout.tp, tp));
         let parts: Vec<_> =

@@ -29,6 +29,36 @@ pub(crate) struct Activations {
     up: Buffer,
 }
 
+impl Activations {
+    /// What `merge` makes of each buffer, given that buffer of each of `passes`.
+    pub(crate) fn merge(passes: &[&Self], merge: impl Fn(&[&Buffer]) -> Buffer) -> Self {
+        let some = |field: fn(&Self) -> Option<&Buffer>| {
+            let each: Option<Vec<_>> = passes.iter().map(|pass| field(pass)).collect();
+            each.map(|each| merge(&each))
+        };
+        let all = |field: fn(&Self) -> &Buffer| {
+            merge(&Vec::from_iter(passes.iter().map(|pass| field(pass))))
+        };
+        let unnormed_q = some(|own| Some(&own.unnormed.as_ref()?[0]));
+        let unnormed_k = some(|own| Some(&own.unnormed.as_ref()?[1]));
+        Self {
+            unnormed: unnormed_q.zip(unnormed_k).map(Into::into),
+            qkv: Qkv {
+                q: all(|own| &own.qkv.q),
+                k: all(|own| &own.qkv.k),
+                v: all(|own| &own.qkv.v),
+            },
+            attended: Attended {
+                values: all(|own| &own.attended.values),
+                log_sums: some(|own| own.attended.log_sums.as_ref()),
+            },
+            middle: all(|own| &own.middle),
+            gate: some(|own| own.gate.as_ref()),
+            up: all(|own| &own.up),
+        }
+    }
+}
+
 impl Layer<'_> {
     /// Everything but the last projection, which the backward pass does not need.
     pub(crate) fn activations(

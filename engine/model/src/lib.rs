@@ -17,6 +17,7 @@ mod optimizer;
 mod pipe;
 mod pretrained;
 mod stage;
+mod tape;
 mod train;
 mod training_state;
 mod weights;

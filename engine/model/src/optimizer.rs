@@ -99,6 +99,7 @@ impl Optimizer {
         settings: AdamW,
         scale: f64,
     ) -> Result<f64> {
+        weights.forget();
         let norm = scale * self.gradients.combine(mesh, &weights.architecture)?;
         if !norm.is_finite() {
             for Gradient { values, .. } in self.gradients.0.iter_mut().flatten() {

@@ -7,9 +7,10 @@ use rollgraph_shape::{Architecture, Part, Rank, Unit};
 use crate::batch::{Batch, Packed};
 use crate::cache::{KvCache, heads};
 use crate::gradients::Gradients;
-use crate::layer::{Activations, Layer};
+use crate::layer::Layer;
 use crate::modules::Modules;
 use crate::pipe::Pipe;
+use crate::tape::{Saved, Tape};
 use crate::{Mesh, Weights};
 
 /// This rank's part of a model, on its device.
@@ -20,18 +21,16 @@ pub(crate) struct Stage<'a> {
 }
 
 /// What a forward pass keeps for the backward pass.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Keep {
-    Nothing,
-    /// The input of each layer from this one on, from which the rest is recomputed.
-    Inputs(usize),
-    /// All of each layer from this one on.
-    Everything(usize),
+#[derive(Clone, Copy)]
+pub(crate) struct Keep {
+    /// The input of each layer from this one on.
+    pub(crate) from: usize,
+    /// Of those, all the activations of this many of the stage's last ones.
+    pub(crate) whole: usize,
 }
 
-pub(crate) struct Tape {
-    angles: Buffer,
-    layers: Vec<(Buffer, Option<Activations>)>,
+impl Keep {
+    const NOTHING: Self = Self { from: usize::MAX, whole: 0 };
 }
 
 impl<'a> Stage<'a> {
@@ -48,22 +47,51 @@ impl<'a> Stage<'a> {
         Ok(Layer { modules: self.modules(Unit::Layer(layer))?, heads, angles })
     }
 
-    /// A forward pass that no backward pass follows.
+    /// A forward pass that no backward pass follows. The last stage gets the hidden states of the
+    /// batch's outputs.
     pub(crate) fn infer(self, batch: &Batch, cache: &mut KvCache) -> Result<Option<Buffer>> {
-        let mut pipe = Pipe::new(self.mesh);
-        let (hidden, _) = self.forward((batch, cache), Keep::Nothing, &mut pipe)?;
-        pipe.flush()?;
-        Ok(hidden)
+        Ok(self.outputs(batch, &self.forward_alone((batch, cache), Keep::NOTHING)?))
     }
 
-    /// Runs the stage. The last one returns the hidden states of the batch's outputs; the others
-    /// send theirs on.
+    /// A pass of the sampler, which the weights record if they are asked to and it `may_be_reused`.
+    /// The last stage gets the logits of the batch's outputs.
+    pub(crate) fn decode(
+        self,
+        (batch, cache): (&Batch, &mut KvCache),
+        may_be_reused: bool,
+    ) -> Result<Option<Buffer>> {
+        let mut recording = self.weights.recording();
+        let mut recording = recording.as_mut().filter(|_| may_be_reused && !batch.ids.is_empty());
+        let kept = recording.as_mut().and_then(|recording| recording.admit(batch, cache.tokens()));
+        let keep = kept.map_or(Keep::NOTHING, |kept| Keep { from: 0, whole: kept.layers });
+        let tape = self.forward_alone((batch, cache), keep)?;
+        let own = self.outputs(batch, &tape).map(|hidden| self.own_logits(&hidden)).transpose()?;
+        if let Some((recording, kept)) = recording.zip(kept) {
+            let logits = own.as_ref().filter(|_| kept.logits);
+            recording.add(batch, tape, logits.map(|own| self.mesh.device.dense(own.view())));
+        }
+        own.map(|own| self.whole_logits(own, batch.outputs.len())).transpose()
+    }
+
+    fn forward_alone(self, input: (&Batch, &mut KvCache), keep: Keep) -> Result<Tape> {
+        let mut pipe = Pipe::new(self.mesh);
+        let tape = self.forward(input, keep, &mut pipe)?;
+        pipe.flush().map(|()| tape)
+    }
+
+    /// On the last stage, the hidden states of the batch's outputs.
+    pub(crate) fn outputs(self, batch: &Batch, tape: &Tape) -> Option<Buffer> {
+        let x = tape.output.as_ref()?.matrix(self.architecture().hidden);
+        Some(self.mesh.device.gather(x, &all(&batch.outputs)))
+    }
+
+    /// Runs the stage. All but the last send their output on.
     pub(crate) fn forward(
         self,
         (batch, cache): (&Batch, &mut KvCache),
         keep: Keep,
         pipe: &mut Pipe,
-    ) -> Result<(Option<Buffer>, Tape)> {
+    ) -> Result<Tape> {
         let (mesh, architecture) = (self.mesh, self.architecture());
         cache.allocate(mesh.device);
         let positions: Vec<_> = batch.positions().collect();
@@ -72,56 +100,52 @@ impl<'a> Stage<'a> {
             stage => pipe.receive(stage - 1, batch.ids.len() * architecture.hidden)?,
         };
         let angles = mesh.device.angles(&architecture.rotary, &positions);
-        let mut tape = Tape { angles, layers: Vec::new() };
-        for index in architecture.layers_of(mesh.layout, mesh.rank) {
-            let layer = self.layer(index, &tape.angles)?;
+        let mut tape = Tape { rows: batch.ids.len(), ..Tape::default() };
+        let layers = architecture.layers_of(mesh.layout, mesh.rank);
+        for index in layers.clone() {
+            let layer = self.layer(index, &angles)?;
             let saved = layer.activations(&x, &batch.runs, cache.layer(index))?;
             let input = std::mem::replace(&mut x, layer.output(&saved)?);
-            match keep {
-                Keep::Inputs(first) if index >= first => tape.layers.push((input, None)),
-                Keep::Everything(first) if index >= first => tape.layers.push((input, Some(saved))),
-                _ => {}
+            if index >= keep.from {
+                let activations = (layers.end - index <= keep.whole).then_some(saved);
+                tape.layers.push(Saved { input, activations });
             }
         }
-        if !mesh.is_last_stage() {
-            pipe.send(mesh.rank.pp + 1, x);
-            return Ok((None, tape));
+        match mesh.is_last_stage() {
+            true => tape.output = Some(x),
+            false => pipe.send(mesh.rank.pp + 1, x),
         }
-        let outputs = mesh.device.gather(x.matrix(architecture.hidden), &all(&batch.outputs));
-        Ok((Some(outputs), tape))
+        Ok(tape)
     }
 
-    /// The reverse of [`forward`](Self::forward): the last stage brings the gradient of its outputs.
-    /// It goes back as far as the layers were kept.
+    /// The reverse of [`forward`](Self::forward), as far back as `layers` go, which start with the
+    /// last. The last stage brings the gradient `d` of its output.
     pub(crate) fn backward(
         self,
         (packed, cache): (&Packed, &mut KvCache),
-        Tape { angles, layers }: Tape,
-        doutputs: Option<Buffer>,
+        layers: impl Iterator<Item = Saved>,
+        d: Option<Buffer>,
         gradients: &mut Gradients,
         pipe: &mut Pipe,
     ) -> Result<()> {
         let (mesh, architecture, batch) = (self.mesh, self.architecture(), &packed.batch);
         let (Rank { pp: stage, .. }, hidden) = (mesh.rank, architecture.hidden);
-        let mut d = match doutputs {
-            None => pipe.receive(stage + 1, batch.ids.len() * hidden)?,
-            Some(doutputs) => {
-                let mut d = mesh.device.scratch(batch.ids.len() * hidden);
-                mesh.device.clear(&mut d, 0..batch.ids.len() * hidden);
-                mesh.device.scatter_add(doutputs.matrix(hidden), &all(&batch.outputs), &mut d);
-                d
-            }
-        };
-        for (index, (x, saved)) in
-            architecture.layers_of(mesh.layout, mesh.rank).rev().zip(layers.into_iter().rev())
+        let mut d = d.map_or_else(|| pipe.receive(stage + 1, batch.ids.len() * hidden), Ok)?;
+        let (positions, tree) = (Vec::from_iter(batch.positions()), packed.tree());
+        let angles = mesh.device.angles(&architecture.rotary, &positions);
+        for (index, Saved { input, activations }) in
+            architecture.layers_of(mesh.layout, mesh.rank).rev().zip(layers)
         {
             let layer = self.layer(index, &angles)?;
-            let saved = match saved {
-                Some(saved) => saved,
-                None => layer.activations(&x, &batch.runs, cache.layer(index))?,
+            let activations = match activations {
+                Some(activations) => activations,
+                None => {
+                    cache.allocate(mesh.device);
+                    layer.activations(&input, &batch.runs, cache.layer(index))?
+                }
             };
             gradients.with_unit(mesh, architecture, Unit::Layer(index), |gradients| {
-                layer.backward((&x, saved), &packed.run_rows, &mut d, gradients)
+                layer.backward((&input, activations), &tree, &mut d, gradients)
             })?;
         }
         if stage > 0 {
@@ -134,8 +158,7 @@ impl<'a> Stage<'a> {
                 mesh.device.scatter_add(d, &self.own_tokens(&batch.ids), dweight);
             }
             if let Some(dweight) = gradients.weight(Part::Positions) {
-                let positions: Vec<_> = batch.positions().map(Some).collect();
-                mesh.device.scatter_add(d, &positions, dweight);
+                mesh.device.scatter_add(d, &all(&positions), dweight);
             }
             Ok(())
         })
@@ -182,6 +205,6 @@ impl<'a> Stage<'a> {
     }
 }
 
-fn all(rows: &[usize]) -> Vec<Option<usize>> {
+pub(crate) fn all(rows: &[usize]) -> Vec<Option<usize>> {
     rows.iter().copied().map(Some).collect()
 }

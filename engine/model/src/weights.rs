@@ -1,18 +1,20 @@
 //! The weights that one rank holds.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rollgraph_device::{Buffer, Norm, View};
 use rollgraph_error::{Error, Result};
-use rollgraph_shape::{Architecture, Form, Lora, Part, Region, Unit};
+use rollgraph_shape::{Architecture, Footprint, Form, Lora, Part, Region, Unit};
 
 use crate::Mesh;
+use crate::tape::Recording;
 
 /// One rank's part of a model.
 pub struct Weights {
     pub(crate) architecture: Arc<Architecture>,
     /// By tensor; `None` for the tensors of other stages.
     pub(crate) shards: Vec<Option<Shard>>,
+    recording: Mutex<Option<Recording>>,
 }
 
 /// A region of one tensor. It may be a view of a larger shard on the same device.
@@ -55,7 +57,7 @@ impl Weights {
     /// Weights from their shards, one entry for each tensor of `architecture`.
     pub fn new(architecture: Arc<Architecture>, shards: Vec<Option<Shard>>) -> Self {
         assert_eq!(shards.len(), architecture.tensors().len());
-        Self { architecture, shards }
+        Self { architecture, shards, recording: Mutex::default() }
     }
 
     /// The model's architecture.
@@ -73,6 +75,22 @@ impl Weights {
         self.shards.iter_mut().flatten().for_each(|shard| shard.version = version);
     }
 
+    /// Keeps the activations of sampling for an update to reuse, within `room_bytes`, from now until
+    /// the values change. Every rank of a replica gives the same number.
+    pub fn record(&self, mesh: &Mesh, room_bytes: usize) {
+        let footprint = Footprint::new(&self.architecture, mesh.layout);
+        self.recording().get_or_insert_with(|| Recording::new(footprint, room_bytes));
+    }
+
+    /// Ends that, and frees them.
+    pub fn forget(&mut self) {
+        *self.recording() = None;
+    }
+
+    pub(crate) fn recording(&self) -> MutexGuard<'_, Option<Recording>> {
+        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Takes the frozen tensors of `base`, in the same memory, as being at `version`.
     pub fn take_frozen(&mut self, base: &Self, version: u64) {
         let shards = self.shards.iter_mut().zip(&base.shards);
@@ -86,6 +104,7 @@ impl Weights {
     /// Moves every value a `share` of the way to that of `other`, which is sharded alike, and whose
     /// adapters count as merged.
     pub fn blend(&mut self, mesh: &Mesh, other: &Self, share: f32) -> Result<()> {
+        self.forget();
         for (index, own) in self.shards.iter_mut().enumerate() {
             let Some(own) = own else { continue };
             let values = mesh.device.filled(own.region.len(), |blended| {

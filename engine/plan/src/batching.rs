@@ -2,11 +2,18 @@
 
 use std::ops::Range;
 
+use rollgraph_shape::{Footprint, Tokens};
+
+/// Products run near their full rate from this many tokens on.
+const FULL_RATE_TOKENS: usize = 512;
+
 /// The token counts of one prompt and its replies.
 #[derive(Clone, Debug, Default)]
 pub struct Lengths {
     /// The prompt's.
     pub prompt: usize,
+    /// Those at its start that the step's other prompts have too.
+    pub shared: usize,
     /// Each reply's.
     pub replies: Vec<usize>,
 }
@@ -22,6 +29,26 @@ impl Lengths {
 
     pub(crate) fn total(&self) -> usize {
         self.tokens(0..self.replies.len())
+    }
+}
+
+/// `budget`, halved until the activations of that many tokens fit in `room_bytes` on each of
+/// `stages`. Short of that, computing some of them twice costs less than cutting up `groups`.
+pub fn fitting_budget(
+    groups: &[Lengths],
+    mut budget: usize,
+    (footprint, stages): (Footprint, usize),
+    room_bytes: usize,
+) -> usize {
+    let all: usize = groups.iter().map(Lengths::total).sum();
+    let whole = groups.iter().map(Lengths::total).fold(FULL_RATE_TOKENS, usize::max);
+    loop {
+        let tokens = Tokens { rows: budget.min(all), outputs: budget.min(all) };
+        match footprint.kept_in_training(tokens, stages, room_bytes) {
+            Some(kept) if kept == footprint.all() || budget / 2 < whole => return budget,
+            _ if budget == 1 => return budget,
+            _ => budget /= 2,
+        }
     }
 }
 

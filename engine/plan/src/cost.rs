@@ -26,14 +26,32 @@ pub(crate) struct Cost {
     pub(crate) working_bytes: Vec<f64>,
     /// For each stage, what a rank holds between uses, and how much of that offloading moves away.
     pub(crate) resident_bytes: Vec<(f64, f64)>,
+    /// For an update that reuses the sampler's activations: what those take on each stage.
+    pub(crate) recorded_bytes: Vec<f64>,
+}
+
+impl Cost {
+    /// The cost of an update that has room for a `share` of the activations, given its cost with none
+    /// and with all of them `reused`.
+    pub(crate) fn reusing(&self, reused: &Self, share: f64) -> Self {
+        let between = |none: f64, all: f64| none + share * (all - none);
+        let working = self.working_bytes.iter().zip(&reused.working_bytes);
+        Self {
+            seconds: between(self.seconds, reused.seconds),
+            busy_seconds: between(self.busy_seconds, reused.busy_seconds),
+            working_bytes: working.map(|(none, all)| between(*none, *all)).collect(),
+            recorded_bytes: reused.recorded_bytes.iter().map(|bytes| share * bytes).collect(),
+            ..self.clone()
+        }
+    }
 }
 
 /// The cost of `node` in `step`. `architecture` is that of its model in the graph.
 pub(crate) fn node_cost(
     hardware: &Hardware,
     (node, architecture): (&Node, Option<&Architecture>),
-    load: &Load,
-    step: usize,
+    (load, step): (&Load, usize),
+    reuses: bool,
 ) -> Cost {
     let (rows, layout) = (load.steps.get(step).map_or(&[][..], Vec::as_slice), node.site.layout);
     let architecture = match &load.activity {
@@ -69,7 +87,7 @@ pub(crate) fn node_cost(
         match load.activity {
             Activity::Sample { max_replies } => replica.sample(hand, max_replies),
             Activity::Train { epochs, mini_batches } => {
-                replica.train(hand, epochs, mini_batches, node.recompute)
+                replica.train(hand, (epochs, mini_batches), node.recompute, reuses)
             }
             Activity::Decoder(_) => replica.classify(hand),
             _ => replica.forward(rows, hand),
@@ -84,16 +102,13 @@ pub(crate) fn node_cost(
 }
 
 fn slowest(a: Cost, b: Cost) -> Cost {
+    let most = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a.max(*b)).collect();
     Cost {
         seconds: a.seconds.max(b.seconds),
         busy_seconds: a.busy_seconds + b.busy_seconds,
         traffic: a.traffic + b.traffic,
-        working_bytes: a
-            .working_bytes
-            .iter()
-            .zip(&b.working_bytes)
-            .map(|(a, b)| a.max(*b))
-            .collect(),
+        working_bytes: most(&a.working_bytes, &b.working_bytes),
+        recorded_bytes: most(&a.recorded_bytes, &b.recorded_bytes),
         ..a
     }
 }
@@ -104,10 +119,10 @@ fn add_residence(cost: &mut Cost, model: &Sharded, node: &Node) {
     let split = |stage: u8| if layout.zero >= stage { layout.dp as f64 } else { 1.0 };
     let mut moved: f64 = 0.0;
     for stage in 0..layout.pp {
-        let parameters = model.weights(stage);
-        let (weights, moments) =
-            (parameters * widths.weight / split(3), parameters * widths.optimizer / split(1));
-        let training = moments + parameters * widths.gradient / split(2);
+        let (weights, trained) =
+            (model.weights(stage) * widths.weight / split(3), model.trained(stage));
+        let moments = trained * model.moment_share * widths.optimizer / split(1);
+        let training = moments + trained * widths.gradient / split(2);
         cost.resident_bytes.push(if trains {
             (weights + training, training)
         } else {
@@ -185,8 +200,9 @@ impl Replica<'_> {
             let mut batch = Batch::default();
             for (prompt, samples) in picks {
                 let (row, prompt) = (&rows[prompt], rows[prompt].prompt as f64);
-                batch.rows += prompt;
-                batch.pairs += prompt * prompt / 2.0;
+                let shared = if batch.rows > 0.0 { row.shared as f64 } else { 0.0 };
+                batch.rows += prompt - shared;
+                batch.pairs += (prompt * prompt - shared * shared) / 2.0;
                 for reply in row.replies[samples].iter().map(|reply| *reply as f64) {
                     batch.rows += (reply - 1.0).max(0.0);
                     batch.outputs += reply;
@@ -208,7 +224,7 @@ impl Replica<'_> {
         let (model, batches) = (self.model, self.batches(rows, prompts));
         self.pipeline(&batches, 1.0, |stage, batch| {
             model.layers_seconds(stage, batch, Direction::Forward)
-                + model.head_seconds(stage, batch.outputs, Direction::Forward, false)
+                + model.head_seconds(stage, batch.outputs, Direction::Forward)
         });
         for (stage, batch) in
             self.stages().flat_map(|stage| batches.iter().map(move |batch| (stage, batch)))
@@ -226,7 +242,7 @@ impl Replica<'_> {
         let text = |row: &Lengths| {
             row.replies
                 .iter()
-                .map(|reply| Lengths { prompt: row.prompt + reply, replies: vec![1] })
+                .map(|reply| Lengths { prompt: row.prompt + reply, replies: vec![1], ..*row })
                 .collect::<Vec<_>>()
         };
         let texts: Vec<Lengths> =
@@ -234,7 +250,13 @@ impl Replica<'_> {
         self.forward(&texts, &(0..texts.len()).collect::<Vec<_>>());
     }
 
-    fn train(&mut self, prompts: &[usize], epochs: usize, mini_batches: usize, recompute: bool) {
+    fn train(
+        &mut self,
+        prompts: &[usize],
+        (epochs, mini_batches): (usize, usize),
+        recompute: bool,
+        reuses: bool,
+    ) {
         let (model, layout, widths) = (self.model, self.model.layout, self.model.hardware.widths());
         let mini_batches = mini_batches.min(self.rows.len()).max(1);
         // A mini-batch is drawn from all prompts, so the busiest replica has more than an even share.
@@ -243,20 +265,24 @@ impl Replica<'_> {
             (even * (1.0 - 1.0 / mini_batches as f64) * (layout.dp as f64).ln() * 0.9).sqrt();
         let share = &prompts[..((even + spread).round().max(1.0) as usize).min(prompts.len())];
         let batches = self.batches(self.rows, share);
-        self.pipeline(&batches, 4.0, |stage, batch| {
+        // Only the first update finds the weights as the sampler had them.
+        let updates = (epochs * mini_batches) as f64;
+        let computed = if reuses { 1.0 - 1.0 / updates } else { 1.0 };
+        self.pipeline(&batches, 3.0 + computed, |stage, batch| {
             let forward = model.layers_seconds(stage, batch, Direction::Forward);
-            let head = [Direction::Forward, Direction::Backward]
-                .map(|way| model.head_seconds(stage, batch.outputs, way, !recompute));
-            forward * if recompute { 1.8 } else { 1.0 }
+            let logits = model.head_seconds(stage, batch.outputs, Direction::Forward);
+            let again = if recompute { 0.8 * forward + logits } else { 0.0 };
+            computed * (forward + logits)
+                + (1.0 - computed) * model.gather_seconds(stage, batch)
+                + again
                 + model.layers_seconds(stage, batch, Direction::Backward)
-                + head[0]
-                + head[1]
+                + model.head_seconds(stage, batch.outputs, Direction::Backward)
         });
         self.cost.busy_seconds *= even / share.len().max(1) as f64;
 
         let mut longest: f64 = 0.0;
         for stage in self.stages() {
-            let (parameters, hidden) = (model.weights(stage), model.architecture.hidden as f64);
+            let (parameters, hidden) = (model.trained(stage), model.architecture.hidden as f64);
             let exchange = |width: f64| model.dp_link.spread(parameters * width, layout.dp);
             let (exchanges, updated) = match layout.zero {
                 0 => (2.0 * exchange(widths.gradient), parameters),
@@ -271,18 +297,30 @@ impl Replica<'_> {
             longest = longest.max(seconds);
             self.cost.busy_seconds += seconds;
             self.cost.traffic += 36.0 * updated;
-            let kept = model.layers(stage) * if recompute { hidden } else { model.saved_width() };
+            let mut kept =
+                model.layers(stage) * if recompute { hidden } else { model.saved_width() };
+            if reuses {
+                let all = self.batches(self.rows, prompts);
+                let values = |batch: &Batch| {
+                    batch.rows * kept + model.logits_held(stage, batch.outputs, true)
+                };
+                self.cost
+                    .recorded_bytes
+                    .push(all.iter().map(values).sum::<f64>() * widths.activation);
+            }
+            let keeps = computed > 0.0;
+            kept *= f64::from(keeps);
             for window in batches.windows((layout.pp - stage).min(batches.len()).max(1)) {
                 let tape = window.iter().map(|batch| batch.rows).sum::<f64>() * kept;
-                let layer =
-                    window[0].rows * model.saved_width() * if recompute { 2.0 } else { 1.0 };
+                let layer = window[0].rows
+                    * model.saved_width()
+                    * if recompute || !keeps { 2.0 } else { 1.0 };
                 self.need(
                     stage,
-                    tape + layer + model.logits_held(stage, window[0].outputs, !recompute),
+                    tape + layer + model.logits_held(stage, window[0].outputs, keeps && !recompute),
                 );
             }
         }
-        let updates = (epochs * mini_batches) as f64;
         self.cost.seconds = (self.cost.seconds + longest) * updates;
         (self.cost.busy_seconds, self.cost.traffic) =
             (self.cost.busy_seconds * updates, self.cost.traffic * updates);
@@ -296,14 +334,15 @@ impl Replica<'_> {
         // Each prompt in progress, with the tokens that its replies have so far.
         let mut active: Vec<(&Lengths, usize)> = Vec::new();
         while waiting.peek().is_some() || !active.is_empty() {
-            let (mut batch, mut cache) = (Batch::default(), 0.0);
+            let mut batch = Batch::default();
+            let mut cache = active.first().map_or(0.0, |(row, _)| pages(row.shared));
             for (row, done) in &active {
                 let replies = row.replies.iter().filter(|reply| *reply > done).count() as f64;
                 (batch.rows, batch.outputs) = (batch.rows + replies, batch.outputs + replies);
                 // Replies read their shared prompt one after another, so it comes from memory once.
                 batch.cached += row.prompt as f64 + replies * *done as f64;
                 batch.pairs += (replies - 1.0) * row.prompt as f64;
-                cache += pages(row.prompt) + replies * pages(*done);
+                cache += pages(row.prompt - row.shared) + replies * pages(*done);
             }
             let decoding = active.len();
             let lanes = |active: usize| active.clamp(1, stages) as f64;
@@ -315,10 +354,11 @@ impl Replica<'_> {
                             as f64;
                 fits || active.len() < stages
             }) {
-                (batch.rows, batch.outputs) =
-                    (batch.rows + row.prompt as f64, batch.outputs + row.replies.len() as f64);
-                batch.pairs += (row.prompt * row.prompt) as f64 / 2.0;
-                cache += pages(row.prompt);
+                let shared = if active.is_empty() { 0 } else { row.shared };
+                batch.rows += (row.prompt - shared) as f64;
+                batch.outputs += row.replies.len() as f64;
+                batch.pairs += (row.prompt * row.prompt - shared * shared) as f64 / 2.0;
+                cache += pages(row.prompt - shared);
                 active.push((row, 0));
             }
             // Until a reply ends, the next few passes are much like this one.
@@ -339,7 +379,7 @@ impl Replica<'_> {
             for stage in self.stages() {
                 let draw = if stage + 1 == stages { model.draw_seconds(lane.outputs) } else { 0.0 };
                 let seconds = model.layers_seconds(stage, lane, Direction::Forward)
-                    + model.head_seconds(stage, lane.outputs, Direction::Forward, false)
+                    + model.head_seconds(stage, lane.outputs, Direction::Forward)
                     + draw;
                 (all_stages, slowest) = (all_stages + seconds, slowest.max(seconds));
                 self.cost.traffic +=
@@ -388,11 +428,11 @@ pub(crate) fn reshard_cost(
     };
     let zero_part =
         |layout: Layout, dp: usize| if layout.zero == 3 { (layout.dp, dp) } else { (1, 0) };
+    let weight_bytes = hardware.widths().weight / zero_part(to.layout, 0).0 as f64;
     let (mut owned, mut most, mut total) = (Vec::new(), 0.0f64, 0.0);
     for (index, device) in to.devices.iter().enumerate() {
         let rank = to.layout.rank(index);
-        let needed = model.weights(rank.pp) * hardware.widths().weight
-            / zero_part(to.layout, rank.dp).0 as f64;
+        let needed = model.trained(rank.pp) * weight_bytes;
         let held = rank_at_source[*device].map_or(0.0, |there| {
             covered(architecture.layers(), (to.layout.pp, rank.pp), (from.layout.pp, there.pp))
                 * covered(
@@ -412,8 +452,9 @@ pub(crate) fn reshard_cost(
     let per_byte = link.byte + rates.checksum;
     let waits = if total > 0.0 { architecture.tensors().len() as f64 * link.latency } else { 0.0 };
     let seconds = most.max(total / from.devices.len() as f64) * per_byte + waits;
-    (
-        Cost { seconds, busy_seconds: total * per_byte, traffic: 4.0 * total, ..Cost::default() },
-        owned,
-    )
+    // Frozen tensors are loaded once, and stay.
+    let frozen = |stage| ((model.weights(stage) - model.trained(stage)) * weight_bytes, 0.0);
+    let resident_bytes = (0..to.layout.pp).map(frozen).collect();
+    let (busy_seconds, traffic) = (total * per_byte, 4.0 * total);
+    (Cost { seconds, busy_seconds, traffic, resident_bytes, ..Cost::default() }, owned)
 }

@@ -25,6 +25,24 @@ pub fn deal(
     hands.into_iter().map(ascending).collect()
 }
 
+/// As [`deal`], but each prompt goes back to the replica that `drew` it, which then needs no forward
+/// pass; unless the busiest would lose more by that than it gains.
+pub fn deal_back(
+    tokens: &[usize],
+    replicas: usize,
+    drew: impl Fn(usize, usize) -> bool,
+) -> Vec<Vec<usize>> {
+    let own = |replica| Vec::from_iter((0..tokens.len()).filter(|prompt| drew(replica, *prompt)));
+    let (back, even) = (Vec::from_iter((0..replicas).map(own)), deal(tokens, replicas, &drew));
+    let most = |hands: &[Vec<usize>]| {
+        let load = |hand: &Vec<usize>| hand.iter().map(|prompt| tokens[*prompt]).sum::<usize>();
+        hands.iter().map(load).max().unwrap_or(0)
+    };
+    let is_complete = back.iter().map(Vec::len).sum::<usize>() == tokens.len();
+    // The forward pass is a third of the work.
+    if is_complete && 2 * most(&back) <= 3 * most(&even) { back } else { even }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -33,5 +51,16 @@ mod tests {
     fn hands_balance_tokens_rather_than_counts() {
         assert_eq!(deal(&[10, 10, 40, 10, 10], 2, |_, _| false), [vec![2], vec![0, 1, 3, 4]]);
         assert_eq!(deal(&[5], 3, |replica, _| replica == 2), [vec![], vec![], vec![0]]);
+    }
+
+    #[test]
+    fn prompts_go_back_unless_that_leaves_a_replica_idle() {
+        let tokens = [10, 9, 8, 7];
+        assert_eq!(
+            deal_back(&tokens, 2, |replica, prompt| replica == prompt / 2),
+            [[0, 1], [2, 3]]
+        );
+        assert_eq!(deal_back(&tokens, 2, |replica, _| replica == 0), [[0, 3], [1, 2]]);
+        assert_eq!(deal_back(&tokens, 2, |_, _| false), [[0, 3], [1, 2]]);
     }
 }

@@ -1,13 +1,12 @@
 //! The seconds and bytes of one pass through one stage of a model.
 
-use rollgraph_shape::{Architecture, Head, Layout, Part, Rank, Unit};
+use rollgraph_shape::{Architecture, Head, Layout, Part, Rank, Region, Unit};
 
 use crate::Site;
 use crate::hardware::{Hardware, Link, look_up};
 
-/// Logits that the head holds in a chunk, and chunks that it keeps for the backward pass.
+/// Logits that the head holds in a chunk.
 const HEAD_CHUNK: f64 = (24 << 20) as f64;
-const HEAD_CHUNKS_KEPT: f64 = 2.0;
 
 /// Slices meet after every block, so each block takes as long as it does on the slowest.
 const LOCKSTEP: f64 = 1.05;
@@ -38,6 +37,10 @@ pub(crate) struct Sharded<'a> {
     layer_weights: f64,
     input_weights: f64,
     head_weights: f64,
+    /// Of the layers, the input and the head, the share that is not frozen.
+    trained_shares: [f64; 3],
+    /// The size of the optimizer's moments, beside those of 32 bits.
+    pub(crate) moment_share: f64,
     /// The slice's share of the model's query heads, which is above 1 / tp if they divide unevenly.
     pub(crate) share: f64,
     pub(crate) dp_link: Link,
@@ -55,6 +58,20 @@ impl<'a> Sharded<'a> {
                 .map(|r| r.len() as f64)
                 .sum()
         };
+        let (mut all, mut trained, mut moments) = ([0.0; 3], [0.0; 3], 0.0);
+        for tensor in architecture.tensors() {
+            let whole = Region { rows: 0..tensor.rows, cols: 0..tensor.cols };
+            let units = match tensor.unit {
+                Unit::Layer(_) => 0..1,
+                Unit::Input => 1..2 + usize::from(architecture.is_tied(tensor)),
+                Unit::Output => 2..3,
+            };
+            for unit in units {
+                all[unit] += whole.len() as f64;
+                trained[unit] += if tensor.frozen { 0.0 } else { whole.len() as f64 };
+                moments += architecture.moment_words(tensor, &whole) as f64;
+            }
+        }
         let device = |rank| site.devices[layout.index(rank)];
         // Any one slice or replica that crosses between nodes holds up all the rest.
         let slices =
@@ -66,6 +83,8 @@ impl<'a> Sharded<'a> {
             layer_weights: weights(Unit::Layer(0), &|_| true),
             input_weights: weights(Unit::Input, &|_| true),
             head_weights: weights(Unit::Output, &|part| part == Part::Head),
+            trained_shares: [0, 1, 2].map(|unit| trained[unit] / all[unit]),
+            moment_share: moments / (2.0 * trained.iter().sum::<f64>()).max(1.0),
             share: architecture.kv_heads_of(layout, first).len() as f64
                 / architecture.kv_heads as f64,
             tp_link: slices.max_by(|a, b| a.byte.total_cmp(&b.byte)).unwrap_or_default(),
@@ -84,11 +103,31 @@ impl<'a> Sharded<'a> {
 
     /// The parameters that a rank of `stage` computes with.
     pub(crate) fn weights(&self, stage: usize) -> f64 {
+        self.of_stage(stage).iter().sum()
+    }
+
+    /// Those of them that are not frozen.
+    pub(crate) fn trained(&self, stage: usize) -> f64 {
+        self.of_stage(stage).iter().zip(self.trained_shares).map(|(all, share)| all * share).sum()
+    }
+
+    /// Its parameters in the layers, the input and the head.
+    fn of_stage(&self, stage: usize) -> [f64; 3] {
         let shares_embedding =
             self.layout.pp == 1 && self.architecture.head == Head::Vocabulary { tied: true };
         let input = if stage == 0 { self.input_weights } else { 0.0 };
         let head = if self.is_last(stage) && !shares_embedding { self.head_weights } else { 0.0 };
-        self.layers(stage) * self.layer_weights + input + head
+        [self.layers(stage) * self.layer_weights, input, head]
+    }
+
+    /// Seconds for each weight of a product on `rows`, where a `trained` share needs its gradient.
+    fn product(&self, rows: f64, direction: Direction, trained: f64) -> f64 {
+        match direction {
+            Direction::Forward => look_up(&self.hardware.rates.forward, rows),
+            Direction::Backward => {
+                look_up(&self.hardware.rates.backward, rows) * (1.0 + trained) / 2.0
+            }
+        }
     }
 
     /// The most parameters that ZeRO gathers at once on `stage`.
@@ -121,12 +160,15 @@ impl<'a> Sharded<'a> {
 
     /// The logits that `stage` holds at once for `outputs`, when it keeps them for a backward pass or not.
     pub(crate) fn logits_held(&self, stage: usize, outputs: f64, keeps: bool) -> f64 {
-        let chunks = if keeps { HEAD_CHUNKS_KEPT + 1.0 } else { 1.0 };
-        if self.is_last(stage) {
-            (outputs * self.logit_width()).min(chunks * HEAD_CHUNK)
-        } else {
-            0.0
-        }
+        let all = if self.is_last(stage) { outputs * self.logit_width() } else { 0.0 };
+        if keeps { all } else { all.min(HEAD_CHUNK) }
+    }
+
+    /// Seconds for taking a batch's activations and logits from the sampler's passes.
+    pub(crate) fn gather_seconds(&self, stage: usize, batch: Batch) -> f64 {
+        let rates = &self.hardware.rates;
+        self.layers(stage) * batch.rows * self.saved_width() * rates.activation[0]
+            + 2.0 * self.logits_held(stage, batch.outputs, true) * rates.logit
     }
 
     /// Seconds for one pass through the layers of `stage`, with what it sends and gathers.
@@ -136,7 +178,7 @@ impl<'a> Sharded<'a> {
             (usize::from(direction == Direction::Backward), self.attention_widths());
         let stream_bytes = batch.rows * self.architecture.hidden as f64 * widths.activation;
         let layer = self.layer_weights
-            * look_up([&rates.forward, &rates.backward][backward], batch.rows)
+            * self.product(batch.rows, direction, self.trained_shares[0])
             + batch.rows * self.saved_width() * rates.activation[backward]
             + batch.pairs * q * rates.attention[backward]
             + batch.cached * (kv * rates.cache_read + q * rates.attention[0])
@@ -148,7 +190,11 @@ impl<'a> Sharded<'a> {
             0.0
         };
         let mut sharded_bytes = if layout.zero == 3 { widths.weight } else { 0.0 };
-        sharded_bytes += if layout.zero >= 2 && backward == 1 { widths.gradient } else { 0.0 };
+        sharded_bytes += if layout.zero >= 2 && backward == 1 {
+            widths.gradient * self.trained_shares[0]
+        } else {
+            0.0
+        };
         let zero = match sharded_bytes > 0.0 {
             true => {
                 self.layers(stage)
@@ -161,14 +207,8 @@ impl<'a> Sharded<'a> {
         self.layers(stage) * layer * if layout.tp > 1 { LOCKSTEP } else { 1.0 } + handover + zero
     }
 
-    /// Seconds for the head, if `stage` has it. Going backward, logits that were not kept are made again.
-    pub(crate) fn head_seconds(
-        &self,
-        stage: usize,
-        outputs: f64,
-        direction: Direction,
-        kept: bool,
-    ) -> f64 {
+    /// Seconds for the head, if `stage` has it.
+    pub(crate) fn head_seconds(&self, stage: usize, outputs: f64, direction: Direction) -> f64 {
         let (rates, width) = (&self.hardware.rates, self.logit_width());
         if !self.is_last(stage) || outputs == 0.0 || width == 0.0 {
             return 0.0;
@@ -179,18 +219,8 @@ impl<'a> Sharded<'a> {
         } else {
             outputs
         };
-        let product = |table: &[(f64, f64)], rows: f64| {
-            self.head_weights * look_up(table, chunk) * rows / chunk
-        };
-        let softmax = outputs * width * rates.logit;
-        match direction {
-            Direction::Forward => product(&rates.forward, outputs) + softmax,
-            Direction::Backward => {
-                let again =
-                    if kept { (outputs - HEAD_CHUNKS_KEPT * chunk).max(0.0) } else { outputs };
-                product(&rates.backward, outputs) + product(&rates.forward, again) + softmax
-            }
-        }
+        let product = self.product(chunk, direction, self.trained_shares[2]);
+        self.head_weights * product * outputs / chunk + outputs * width * rates.logit
     }
 
     /// Seconds for drawing `outputs` tokens, for which every slice gathers whole rows of logits.

@@ -70,6 +70,19 @@ impl Planner {
         self.best(seed, 0.0, ANNEALING_RUNS)
     }
 
+    /// What `placement` needs at the least: a run that is short of memory cuts the micro-batches of
+    /// its updates and computes their activations twice.
+    pub fn predict_frugal(&self, placement: &Placement) -> Result<Prediction> {
+        let (mut placement, mut workload) = (placement.clone(), self.workload.clone());
+        placement.nodes.iter_mut().for_each(|(_, entry)| entry.recompute = true);
+        for load in &mut workload.nodes {
+            if matches!(load.activity, Activity::Train { .. }) {
+                load.micro_batch_tokens = 1;
+            }
+        }
+        Self::new(&self.plan, self.hardware.clone(), workload).predict(&placement)
+    }
+
     /// What to change so that a run under `placement`, which does not fit, would.
     pub fn advice(&mut self, placement: &Placement) -> String {
         let fits =

@@ -4,11 +4,14 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use rollgraph_error::Result;
-use rollgraph_shape::Layout;
+use rollgraph_shape::{Architecture, Layout, Part, RECORDED_SHARE, Tensor, Unit};
 
 use crate::cost::{Cost, node_cost, reshard_cost};
 use crate::workload::Activity;
-use crate::{Hardware, Order, Pacing, Placement, Plan, Scheduler, Site, Task, Work, Workload, fit};
+use crate::{
+    Hardware, ModelCopy, Order, Pacing, Placement, Plan, Scheduler, Site, Task, Work, Workload,
+    fit, room_bytes,
+};
 
 /// Steps of equal cost gain nothing from running further ahead than this.
 const AHEAD_MAX: u64 = 2;
@@ -19,7 +22,7 @@ pub struct Planner {
     pub(crate) plan: Plan,
     pub(crate) hardware: Hardware,
     pub(crate) workload: Workload,
-    node_costs: HashMap<(usize, SiteKey, [bool; 2]), Rc<[Cost]>>,
+    node_costs: HashMap<(usize, SiteKey, [bool; 3]), Rc<[Cost]>>,
     reshard_costs: HashMap<(usize, SiteKey, SiteKey), ReshardCost>,
 }
 
@@ -88,8 +91,20 @@ impl Planner {
                 fit(&node.checked.name, architecture, node.site.layout)?;
             }
         }
-        let costs: Vec<Priced> = (0..self.plan.tasks.len()).map(|task| self.price(task)).collect();
+        let mut costs =
+            Vec::from_iter((0..self.plan.tasks.len()).map(|task| self.price(task, false)));
         let (resident, outside) = self.resident_bytes(&costs);
+        // The sampler's activations take only the room that is left, so they are never needed.
+        let mut needs = resident.clone();
+        for step in 0..=self.workload.steps {
+            self.step(&costs, step, resident.clone(), &mut needs);
+        }
+        let needed_bytes = match self.hardware.shared {
+            Some(_) => needs.iter().sum::<f64>() + outside,
+            None => needs.iter().copied().fold(0.0, f64::max),
+        } as usize;
+
+        self.reuse_activations(&mut costs, &resident);
         let mut peaks = resident.clone();
         let mut steps: Vec<_> = (0..self.workload.steps)
             .map(|step| self.step(&costs, step, resident.clone(), &mut peaks))
@@ -98,11 +113,6 @@ impl Planner {
         let (seconds, median) = &steps[steps.len() / 2];
 
         let peak_bytes: Vec<usize> = peaks.iter().map(|bytes| *bytes as usize).collect();
-        self.step(&costs, self.workload.steps, resident, &mut peaks);
-        let needed_bytes = match self.hardware.shared {
-            Some(_) => peaks.iter().sum::<f64>() + outside,
-            None => peaks.iter().copied().fold(0.0, f64::max),
-        } as usize;
         let named = self
             .plan
             .tasks
@@ -118,7 +128,42 @@ impl Planner {
         })
     }
 
-    fn price(&mut self, task: usize) -> Priced {
+    /// Lowers the cost of each update that has room for activations of its sampler.
+    fn reuse_activations(&mut self, costs: &mut [Priced], resident: &[f64]) {
+        for task in 0..costs.len() {
+            let Work::Node(node) = self.plan.tasks[task].work else { continue };
+            if !self.plan.reuses(node) {
+                continue;
+            }
+            let (memory, devices) =
+                (self.hardware.memory_bytes, &self.plan.nodes[node].site.devices);
+            let room = match self.hardware.shared {
+                Some(_) => {
+                    room_bytes(memory, resident.iter().sum::<f64>() as usize) / resident.len()
+                }
+                None => devices
+                    .iter()
+                    .map(|at| room_bytes(memory, resident[*at] as usize))
+                    .min()
+                    .unwrap_or(0),
+            };
+            let reused = self.price(task, true);
+            let cost = |step: usize| {
+                let samplers = self.plan.tasks.iter().zip(&*costs).filter(
+                    |(task, _)| matches!(task.work, Work::Node(node) if self.plan.records(node)),
+                );
+                let cache = samplers.flat_map(|(_, cost)| &cost.in_step(step).working_bytes);
+                let room = (room as f64 - cache.copied().fold(0.0, f64::max)) * RECORDED_SHARE;
+                let all = reused.in_step(step).recorded_bytes.iter().copied().fold(1.0, f64::max);
+                costs[task]
+                    .in_step(step)
+                    .reusing(reused.in_step(step), (room / all).clamp(0.0, 1.0))
+            };
+            costs[task] = Priced::Node((0..self.workload.steps).map(cost).collect());
+        }
+    }
+
+    fn price(&mut self, task: usize, reuses: bool) -> Priced {
         let Self { plan, hardware, workload, .. } = self;
         // Moving a site by whole nodes, or within one, changes no cost.
         let key = |site: &Site, origin: usize| {
@@ -139,10 +184,10 @@ impl Planner {
                 let costs = self.node_costs.entry((
                     index,
                     key(&node.site, origin),
-                    [node.recompute, node.offload],
+                    [node.recompute, node.offload, reuses],
                 ));
-                let cost =
-                    |step| node_cost(hardware, (node, architecture), &workload.nodes[index], step);
+                let load = &workload.nodes[index];
+                let cost = |step| node_cost(hardware, (node, architecture), (load, step), reuses);
                 Priced::Node(Rc::clone(
                     costs.or_insert_with(|| (0..=workload.steps).map(cost).collect()),
                 ))
@@ -163,9 +208,23 @@ impl Planner {
     fn resident_bytes(&self, costs: &[Priced]) -> (Vec<f64>, f64) {
         let (mut bytes, mut outside) = (vec![0.0; self.plan.devices], 0.0);
         for (task, cost) in self.plan.tasks.iter().zip(costs) {
-            let Work::Node(index) = task.work else {
-                self.change((task, cost.in_step(0), cost), f64::from(self.lasts(task)), &mut bytes);
-                continue;
+            let index = match task.work {
+                Work::Node(index) => index,
+                Work::Reshard(copy) => {
+                    self.change(
+                        (task, cost.in_step(0), cost),
+                        f64::from(self.lasts(task)),
+                        &mut bytes,
+                    );
+                    let frozen =
+                        stages(&self.plan.copies[copy].site).zip(&cost.in_step(0).resident_bytes);
+                    for (devices, (frozen, _)) in frozen {
+                        let own =
+                            devices.iter().filter(|device| self.lender(copy, **device).is_none());
+                        own.for_each(|device| bytes[*device] += frozen);
+                    }
+                    continue;
+                }
             };
             let (node, resident) = (&self.plan.nodes[index], &cost.in_step(0).resident_bytes);
             // A frozen second model has the tensors of the first.
@@ -186,13 +245,26 @@ impl Planner {
                     resident.iter().map(|stage| stage.0).sum::<f64>() * node.site.layout.dp as f64;
             } else if owns {
                 for (devices, (all, idle)) in stages(&node.site).zip(resident) {
-                    devices.iter().for_each(|device| {
-                        bytes[*device] += all - if node.offload { *idle } else { 0.0 }
-                    });
+                    let weights = if node.checked.optimizes { all - idle } else { *all };
+                    for device in devices {
+                        let lender = node.copy.and_then(|copy| self.lender(copy, *device));
+                        let lent = weights * lender.map_or(0.0, frozen_share);
+                        bytes[*device] += all - lent - if node.offload { *idle } else { 0.0 };
+                    }
                 }
             }
         }
         (bytes, outside)
+    }
+
+    /// The model in whose memory on `device` the frozen tensors of `copy` lie, judged by one of them.
+    fn lender(&self, copy: usize, device: usize) -> Option<&Architecture> {
+        let ModelCopy { architecture, site, .. } = &self.plan.copies[copy];
+        self.plan.lenders(copy).next()?;
+        let layer = architecture.layers_of(site.layout, site.rank_of(device)?).start;
+        let mut tensors = architecture.used_by(Unit::Layer(layer));
+        let (tensor, ..) = tensors.find(|(_, part, _)| *part == Part::Up)?;
+        Some(&self.plan.copies[self.plan.lender(copy, tensor, device)?].architecture)
     }
 
     /// Whether `task` fills a copy that stays between steps.
@@ -231,6 +303,14 @@ impl Planner {
         peaks: &mut [f64],
     ) -> (f64, Vec<(f64, f64)>) {
         let (plan, ahead) = (&self.plan, self.plan.pacing.max_staleness.min(AHEAD_MAX));
+        // They are there from early in the step to its end.
+        for (task, cost) in plan.tasks.iter().zip(costs) {
+            let Work::Node(node) = task.work else { continue };
+            let recorded = &cost.in_step(step).recorded_bytes;
+            for (devices, recorded) in stages(&plan.nodes[node].site).zip(recorded) {
+                devices.iter().for_each(|device| bytes[*device] += recorded);
+            }
+        }
         let mut scheduler = Scheduler::new(1, plan.devices, ahead);
         let users = || plan.copies.iter().map(|copy| copy.users.len()).collect::<Vec<_>>();
         let (mut uses_left, mut ends) = (users(), vec![0.0]);
@@ -303,6 +383,12 @@ impl Planner {
         }
         (devices / shared.full_speed_devices).max(bandwidth / shared.memory_bandwidth).max(1.0)
     }
+}
+
+fn frozen_share(architecture: &Architecture) -> f64 {
+    let own = || architecture.tensors().iter().filter(|tensor| !tensor.is_adapter());
+    let len = |tensor: &Tensor| (tensor.rows * tensor.cols) as f64;
+    own().filter(|tensor| tensor.frozen).map(len).sum::<f64>() / own().map(len).sum::<f64>()
 }
 
 /// The devices of each stage.

@@ -116,6 +116,7 @@ impl Workload {
                 Forecast::Rows(steps) => {
                     let assume = |row: &Lengths| Lengths {
                         prompt: assumed.prompt_tokens.unwrap_or(row.prompt),
+                        shared: assumed.prompt_tokens.map_or(row.shared, |_| 0),
                         ..row.clone()
                     };
                     let steps = steps.iter().chain(steps.first());
@@ -202,7 +203,7 @@ fn with_each_row(
     steps: &[Vec<Lengths>],
     mut replies: impl FnMut(&Lengths) -> Vec<usize>,
 ) -> Arc<Vec<Vec<Lengths>>> {
-    let mut row = |row: &Lengths| Lengths { prompt: row.prompt, replies: replies(row) };
+    let mut row = |row: &Lengths| Lengths { replies: replies(row), ..*row };
     Arc::new(steps.iter().map(|rows| rows.iter().map(&mut row).collect()).collect())
 }
 
@@ -239,8 +240,8 @@ fn with_replies(
     let starts = |row: &Lengths| if node.args.has("prefixes") { row.replies.len() } else { 1 };
     rows.iter()
         .map(|row| Lengths {
-            prompt: row.prompt,
             replies: (0..samples * starts(row)).map(|_| reply(row)).collect(),
+            ..*row
         })
         .collect()
 }

@@ -277,6 +277,12 @@ impl<'a> Context<'a> {
         self.node().recompute
     }
 
+    /// The bytes that the activations of the node's model may take, if it is trained.
+    #[doc(hidden)]
+    pub fn room_bytes(&self) -> usize {
+        self.held.first().map_or(0, |held| held.room_bytes)
+    }
+
     /// The steps that have trained the node's model.
     #[doc(hidden)]
     pub fn version(&self) -> u64 {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rollgraph_error::{Error, Result};
-use rollgraph_plan::{Action, Scheduler, Task, Work, deal};
+use rollgraph_plan::{Action, Scheduler, Task, Work, deal, deal_back};
 
 use crate::Job;
 use crate::columns::CellKey;
@@ -232,10 +232,17 @@ fn commands(
         let hand = Hand { prompts: all.clone(), places: all, of: order.of, round };
         vec![hand; order.devices.len()]
     } else {
-        let dealt = deal(&tokens, site.layout.dp, |replica, place| {
-            let leader = site.devices[site.layout.index(site.layout.leader(replica))];
-            flight.holds(leader, &(by_prompt[0].clone(), all[place]))
-        });
+        let leader = |replica| site.devices[site.layout.index(site.layout.leader(replica))];
+        let dealt = match job.plan.nodes[node].checked.samples.as_ref() {
+            Some(samples) if job.plan.reuses(node) => {
+                deal_back(&tokens, site.layout.dp, |replica, place| {
+                    flight.made(leader(replica), &(samples.clone(), all[place]))
+                })
+            }
+            _ => deal(&tokens, site.layout.dp, |replica, place| {
+                flight.holds(leader(replica), &(by_prompt[0].clone(), all[place]))
+            }),
+        };
         let hand = |rank: usize| {
             let places = dealt[site.layout.rank(rank).dp].clone();
             Hand {

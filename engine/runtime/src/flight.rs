@@ -78,6 +78,10 @@ impl Flight {
         self.handles.get(key).is_some_and(|handle| handle.holders.contains(&device))
     }
 
+    pub(crate) fn made(&self, device: usize, key: &CellKey) -> bool {
+        self.handles.get(key).is_some_and(|handle| handle.holders[0] == device)
+    }
+
     /// Notes that `to` is to have a cell. Returns the device that must send it, unless it has it.
     pub(crate) fn share(&mut self, key: &CellKey, to: usize) -> Result<Option<usize>> {
         let handle = self.handles.get_mut(key).ok_or_else(|| {

@@ -24,6 +24,8 @@ pub struct Job {
     pub(crate) plan: Plan,
     /// The files of each model that the plan uses.
     pub(crate) files: BTreeMap<String, Pretrained>,
+    /// What this process may take of the host's memory, as it was before anything was loaded.
+    pub(crate) host_bytes: usize,
     pub(crate) sources: OnceLock<Result<Sources>>,
     tokenizer: OnceLock<Result<Arc<Tokenizer>>>,
 }
@@ -63,6 +65,7 @@ impl Job {
             graph,
             checked,
             registry,
+            host_bytes: crate::memory::host_bytes(&settings),
             settings,
             placement,
             plan,

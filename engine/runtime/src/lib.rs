@@ -17,6 +17,7 @@ mod folder;
 mod job;
 mod keyed;
 mod lineage;
+mod memory;
 mod messages;
 mod metrics;
 mod models;

@@ -11,6 +11,8 @@ pub(crate) struct Held {
     /// The tensors that never change and never leave: frozen ones, and those in other copies' memory.
     pub(crate) base: Option<Weights>,
     pub(crate) optimizer: Option<Optimizer>,
+    /// The bytes that its activations may take. Every rank of the copy has the same number.
+    pub(crate) room_bytes: usize,
     parked_weights: Option<Offload<Frozen>>,
     parked_optimizer: Option<Offload<Idle>>,
 }

@@ -235,6 +235,13 @@ impl Setup<'_> {
         model.map(|model| model.role).ok_or_else(|| Error::input("it names no model"))
     }
 
+    /// Whether no node changes the node's model.
+    #[doc(hidden)]
+    pub fn is_frozen(&self) -> bool {
+        let (plan, model) = (&self.job.plan, &self.job.plan.nodes[self.node].checked.model);
+        model.as_ref().is_some_and(|model| plan.changers(model).next().is_none())
+    }
+
     /// The architecture of the node's model.
     #[doc(hidden)]
     pub fn architecture(&self) -> Result<&Architecture> {

@@ -74,7 +74,7 @@ impl Job {
         let planner = |hardware| self.planner_of(hardware, forecasts, Assumptions::default());
         let hardware = profile::unmeasured(&self.settings);
         let (free, prediction) =
-            (size(hardware.memory_bytes), planner(hardware).predict(&self.placement)?);
+            (size(hardware.memory_bytes), planner(hardware).predict_frugal(&self.placement)?);
         if prediction.shortfall_bytes > 0 {
             eprintln!(
                 "warning: this run should need {} of memory, and {free} is free",

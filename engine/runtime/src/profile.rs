@@ -19,7 +19,7 @@ use crate::Settings;
 use crate::folder::write_atomically;
 
 /// Raised whenever a kernel's speed changes, so that old profiles are measured again.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// The widths of the layer that is timed.
 const HIDDEN: usize = 768;
 const FFN: usize = 2048;
@@ -51,7 +51,7 @@ pub(crate) fn unmeasured(settings: &Settings) -> Hardware {
         name: format!("cpu:{}", settings.devices),
         devices: settings.devices,
         devices_per_node: settings.devices,
-        memory_bytes: available_bytes().unwrap_or(usize::MAX),
+        memory_bytes: crate::memory::host_bytes(settings),
         rates: Rates::default(),
         shared: Some(Shared {
             full_speed_devices: cores / threads,
@@ -161,22 +161,6 @@ pub(crate) fn own_cores(on_host: usize) -> usize {
 
 fn threads(settings: &Settings) -> usize {
     (cores() / settings.devices).max(1)
-}
-
-/// The memory that this process could still take, within its control group's limit.
-fn available_bytes() -> Option<usize> {
-    let number = |file: &str, label: &str| {
-        let text = fs::read_to_string(file).ok()?;
-        text.lines()
-            .find_map(|line| line.strip_prefix(label))?
-            .split_whitespace()
-            .next()?
-            .parse::<usize>()
-            .ok()
-    };
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let free = number("/proc/meminfo", "MemAvailable:").map(|kib| kib * 1024);
-    limits.iter().filter_map(|file| number(file, "")).chain(free).min()
 }
 
 /// The median seconds of `work`, after a warm-up, for each of its `units`.
@@ -304,7 +288,7 @@ fn attention(cpu: &Cpu, cold: &mut [f32]) -> ([f64; 2], f64) {
         cpu.attend(heads, &whole, &q, &pages, &mut out);
     });
     let rows: Vec<RunRows> =
-        whole.iter().map(|run| RunRows { prefix: 0..0, own: run.rows.clone() }).collect();
+        whole.iter().map(|run| RunRows { parent: None, own: run.rows.clone() }).collect();
     let backward = time(pairs, || {
         let dx = Qkv { q: &mut *out, k: &mut dk, v: &mut dv };
         cpu.attend_backward(heads, &rows, Qkv { q: &q, k: &k, v: &v }, &q, dx);

@@ -32,6 +32,8 @@ pub struct Settings {
     pub placement: String,
     /// The format of matrix products.
     pub precision: Precision,
+    /// The bytes to plan with: this process's on CPUs, or else each GPU's. With none, what is free.
+    pub memory: Option<usize>,
     /// Decides the data's order and every sample.
     pub seed: u64,
     /// How long a step may go with no device finishing anything.
@@ -52,6 +54,7 @@ impl Default for Settings {
             gpus: None,
             placement: "colocated".into(),
             precision: Simd::best().fastest_precision(),
+            memory: None,
             seed: 0,
             deadline: Duration::from_secs(2 * 3600),
             random_weights: false,
@@ -71,6 +74,11 @@ impl Settings {
             .map_or_else(|| rollgraph_plan::parse_devices(text), |gpus| Ok(gpus.count()))?;
         self.gpus = gpus;
         Ok(())
+    }
+
+    /// Takes the amount of memory that `text` names, such as `8GB`.
+    pub fn set_memory(&mut self, text: &str) -> Result<()> {
+        rollgraph_plan::parse_bytes(text).map(|bytes| self.memory = Some(bytes))
     }
 
     /// bf16 on GPUs, and on a processor that multiplies it directly.

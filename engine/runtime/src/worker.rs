@@ -22,7 +22,7 @@ use crate::messages::{Command, Hand, Outcome, Pass, RANKS_TAG};
 use crate::metrics::Stat;
 use crate::models::Held;
 use crate::planning::TYPICAL_STEPS;
-use crate::{Context, Job, Operator, reshard};
+use crate::{Context, Job, Operator, memory, reshard};
 
 /// How long a sampler keeps its devices before other work may have them.
 const SLICE: Duration = Duration::from_millis(10);
@@ -120,7 +120,10 @@ impl Worker {
                     outcome.forecasts.push((*node, operator.forecast(TYPICAL_STEPS)?));
                 }
             }
-            Command::Load(checkpoint) => self.load(checkpoint.as_deref())?,
+            Command::Load(checkpoint) => {
+                self.load(checkpoint.as_deref())?;
+                self.agree_on_room()?;
+            }
             Command::Run { node, pass, action, hand, senders } => {
                 outcome = self.run((node, action), pass, hand, &senders)?
             }
@@ -132,7 +135,10 @@ impl Worker {
             Command::EndStep { step } => {
                 for (copy, held) in self.device.job.plan.copies.iter().zip(&mut self.held) {
                     let changing = held.weights.iter_mut().filter(|_| copy.trainer.is_some());
-                    changing.for_each(|weights| weights.set_version(step));
+                    changing.for_each(|weights| {
+                        weights.set_version(step);
+                        weights.forget();
+                    });
                 }
                 self.device.stores.remove(step);
                 self.states.retain(|(_, before), _| *before > step);
@@ -224,6 +230,19 @@ impl Worker {
         Ok(())
     }
 
+    fn agree_on_room(&mut self) -> Result<()> {
+        let (job, number) = (&self.device.job, self.device.transport.device());
+        for (index, copy) in job.plan.copies.iter().enumerate() {
+            if let Some(mesh) =
+                self.device.mesh(&copy.site).filter(|_| job.plan.is_optimized(index))
+            {
+                let own = memory::room(job, (number, mesh.device), index);
+                self.held[index].room_bytes = -mesh.all.max(-(own as f64))? as usize;
+            }
+        }
+        Ok(())
+    }
+
     fn run(
         &mut self,
         (index, action): (usize, Action),
@@ -245,6 +264,9 @@ impl Worker {
             held.wake(&mesh, changes(*copy))?;
             let version = pass.version(&job.plan, (index, *copy));
             held.weights.iter().try_for_each(|weights| weights.require_version(&mesh, version))?;
+            if job.plan.records(index) && pass.held_out.is_none() {
+                held.weights.iter().for_each(|weights| weights.record(&mesh, held.room_bytes));
+            }
         }
         let (mut handles, mut hand) = (Vec::new(), hand);
         if let Some(repeat) = node.checked.control.closes() {

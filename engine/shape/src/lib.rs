@@ -2,6 +2,7 @@
 //! shared by the planner, which has no tensors, and the model, which has no placement.
 
 mod config;
+mod footprint;
 mod layout;
 mod region;
 mod tensors;
@@ -9,6 +10,7 @@ mod trainable;
 mod training;
 
 pub use config::{Architecture, Head, Purpose};
+pub use footprint::{Footprint, Kept, RECORDED_SHARE, Tokens};
 pub use layout::{Layout, Rank, even_share};
 pub use region::Region;
 pub use tensors::{Form, Part, Stored, Tensor, Unit};

@@ -253,7 +253,12 @@ impl Operator for Source {
         let mut rows = Vec::new();
         for step in steps {
             let examples = self.examples(step, false)?;
+            let common = |[(a, _), (b, _)]: &[(Prompt, _); 2]| {
+                a.ids.iter().zip(&b.ids).take_while(|(a, b)| a == b).count()
+            };
+            let shared = examples.array_windows().map(common).min().unwrap_or(0);
             let lengths = |(prompt, replies): &(Prompt, Vec<Vec<u32>>)| Lengths {
+                shared,
                 prompt: prompt.ids.len(),
                 replies: replies
                     .iter()

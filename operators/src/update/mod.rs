@@ -126,30 +126,30 @@ impl Update {
         mut loss: Loss,
     ) -> Result<f64> {
         let (args, mesh) = (context.args(), context.mesh());
-        let budget = (args.integer(micro_batches::KEY)?, self.objective.whole_groups);
+        let budget =
+            (micro_batches::fitting(context, groups, prompts)?, self.objective.whole_groups);
         let batches = micro_batches::cut(mesh, groups, prompts, budget);
         let sampler = (args.model("model")?, context.version());
-        let (mut entropies, mut gaps, recompute) = (Vec::new(), Vec::new(), context.recomputes());
+        let (mut entropies, mut gaps) = (Vec::new(), Vec::new());
+        let room = if context.recomputes() { 0 } else { context.room_bytes() };
 
         let (weights, optimizer) = context.trainer()?;
         optimizer.freeze(weights.architecture(), &self.frozen);
         let sequences = micro_batches::for_model(groups, &batches);
-        accumulate_gradients(
-            mesh,
-            (weights, optimizer),
-            &sequences,
-            recompute,
-            |index, scores| {
+        let (reused, rows) =
+            accumulate_gradients(mesh, (weights, optimizer), &sequences, room, |index, scores| {
                 entropies.extend(scores.entropy.iter().map(|entropy| f64::from(*entropy)));
                 let inputs: Vec<_> = micro_batches::picked(groups, &batches[index]).collect();
                 if fresh {
                     gaps.extend(logprob_gap(inputs.iter().copied(), scores, sampler));
                 }
                 loss.add(table.select(&batches[index]), &inputs, scores)
-            },
-        )?;
+            })?;
 
         loss.metrics.iter().for_each(|(name, sum, count)| context.log_ratio(name, *sum, *count));
+        if groups.iter().flatten().any(|sequence| sequence.sampled.is_some()) {
+            context.log_ratio("memory/reused", reused as f64, rows as f64);
+        }
         if !entropies.is_empty() {
             context.log("entropy", entropies);
         }

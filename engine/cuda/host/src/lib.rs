@@ -26,11 +26,16 @@ pub fn gpus(devices: &str) -> Result<Gpus> {
 /// As [`gpus`], with only `BYTES` of memory each.
 pub fn gpus_with<const BYTES: usize>(devices: &str) -> Result<Gpus> {
     Ok(Gpus::parse(devices)?.with_driver(|_| {
-        Ok(Box::new(Host { memory: Memory::new(BYTES), communicators: Mutex::default() }))
+        Ok(Box::new(Host {
+            bytes: BYTES,
+            memory: Memory::new(BYTES),
+            communicators: Mutex::default(),
+        }))
     }))
 }
 
 struct Host {
+    bytes: usize,
     memory: Memory,
     communicators: Mutex<Vec<Arc<Communicator>>>,
 }
@@ -63,6 +68,10 @@ thread_local!(static COROUTINES: Coroutines = const { Coroutines });
 impl Driver for Host {
     fn describe(&self) -> String {
         "a stand-in on the host".into()
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.bytes
     }
 
     fn finish(&self) -> Result<()> {

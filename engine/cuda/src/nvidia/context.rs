@@ -22,6 +22,7 @@ pub(super) struct Context {
     context: cu::CUcontext,
     /// 90 for compute capability 9.0.
     pub(super) architecture: i32,
+    pub(super) bytes: usize,
     pub(super) description: String,
     /// Pinned buffers that are not in use, by length. Pinning is slow, and every step needs the same.
     idle: Mutex<HashMap<usize, Vec<NonNull<f32>>>>,
@@ -96,7 +97,14 @@ impl Context {
         // SAFETY: it writes the handle.
         check("opening the GPU", unsafe { cu::cuDevicePrimaryCtxRetain(&mut context, device) })?;
         let description = format!("{name}, sm_{architecture}, {} GiB", bytes >> 30);
-        Ok(Arc::new(Self { device, context, architecture, description, idle: Mutex::default() }))
+        Ok(Arc::new(Self {
+            device,
+            context,
+            architecture,
+            bytes,
+            description,
+            idle: Mutex::default(),
+        }))
     }
 
     /// Makes it the calling thread's.

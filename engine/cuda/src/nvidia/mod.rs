@@ -169,6 +169,10 @@ impl Driver for Nvidia {
         self.context.description.clone()
     }
 
+    fn memory_bytes(&self) -> usize {
+        self.context.bytes
+    }
+
     fn finish(&self) -> Result<()> {
         self.context.enter()?;
         // SAFETY: the stream is this context's.

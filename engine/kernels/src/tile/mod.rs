@@ -9,8 +9,8 @@ pub(crate) mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use crate::Precision;
 use crate::simd::{Level, Simd};
+use crate::{Mat, Precision};
 
 /// One call's operands. Strides count words.
 #[derive(Clone, Copy)]
@@ -26,9 +26,38 @@ pub(crate) struct Tile {
     pub(crate) c_stride: usize,
     /// Continue from the values in `c`, rather than from zero.
     pub(crate) resume: bool,
-    /// Rows to fetch into the cache meanwhile, `ahead_stride` apart. Never read: may point anywhere.
-    pub(crate) ahead: *const f32,
-    pub(crate) ahead_stride: usize,
+    pub(crate) ahead: Ahead,
+}
+
+/// Rows to fetch into the cache while a tile is computed. Never read: they may lie anywhere.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead {
+    /// Null for none.
+    first: *const f32,
+    stride: usize,
+    /// From the lines that are fetched together to the next ones.
+    step: usize,
+}
+
+impl Ahead {
+    pub(crate) const NONE: Self = Self { first: std::ptr::null(), stride: 0, step: 0 };
+
+    /// Those from `row` of `rows` on.
+    pub(crate) fn from(rows: Mat, row: usize) -> Self {
+        let first = rows.data.as_ptr().wrapping_add(row * rows.stride);
+        Self { first, stride: rows.stride, step: LINE }
+    }
+
+    /// Those for the tile that starts at `row`.
+    fn of_tile(self, row: usize, tile: &Tile) -> Self {
+        match self.first.wrapping_add(row * self.stride) {
+            // Memory is quickest in order.
+            first if self.stride == tile.depth => {
+                Self { first, stride: LINE, step: tile.rows * LINE }
+            }
+            first => Self { first, ..self },
+        }
+    }
 }
 
 /// The tile routine of one instruction level and precision, and the largest tile that it takes.
@@ -40,6 +69,8 @@ pub(crate) struct Tiler {
     whole_vectors: unsafe fn(&Tile),
 }
 
+/// Words in a cache line.
+const LINE: usize = 16;
 const ROWS_MAX: usize = 8;
 const COLS_MAX: usize = 48;
 
@@ -77,24 +108,63 @@ impl Tiler {
     pub(crate) unsafe fn run(&self, block: Tile, panel_words: usize) {
         for row in (0..block.rows).step_by(self.rows) {
             for (panel, col) in (0..block.cols).step_by(self.cols).enumerate() {
-                let tile = Tile {
+                let mut tile = Tile {
                     rows: self.rows.min(block.rows - row),
                     cols: self.cols.min(block.cols - col),
                     p: block.p.wrapping_add(row * block.p_stride),
                     q: block.q.wrapping_add(panel * panel_words),
                     c: block.c.wrapping_add(row * block.c_stride + col),
-                    ahead: block.ahead.wrapping_add(row * block.ahead_stride),
                     ..block
                 };
-                // SAFETY: the tile lies within the caller's block, and `of` chose a routine for a
-                // level that the processor has.
-                unsafe {
-                    if tile.cols.is_multiple_of(self.lanes) {
-                        (self.whole_vectors)(&tile);
-                    } else {
-                        self.ragged(tile);
+                tile.ahead = if panel == 0 { block.ahead.of_tile(row, &tile) } else { Ahead::NONE };
+                // SAFETY: the tile lies within the caller's block.
+                unsafe { self.one(tile) };
+            }
+        }
+    }
+
+    /// As [`run`](Self::run) for packed panels, each of which meets every row before the next does.
+    pub(crate) unsafe fn run_by_panels(&self, block: Tile) {
+        let panel_words = self.cols * block.depth;
+        for (panel, col) in (0..block.cols).step_by(self.cols).enumerate() {
+            let q = block.q.wrapping_add(panel * panel_words);
+            // The first tiles fetch the next panel, each as much as it reads of `p`.
+            let (mut fetched, next) = (0, q.wrapping_add(panel_words));
+            for row in (0..block.rows).step_by(self.rows) {
+                let rows = self.rows.min(block.rows - row);
+                let ahead = match fetched < panel_words {
+                    true => {
+                        Ahead { first: next.wrapping_add(fetched), stride: LINE, step: rows * LINE }
                     }
+                    false => Ahead::NONE,
+                };
+                fetched += rows * block.depth;
+                let (p, c) = (row * block.p_stride, row * block.c_stride + col);
+                let (p, c) = (block.p.wrapping_add(p), block.c.wrapping_add(c));
+                let next_c = match row + rows < block.rows {
+                    true => c.wrapping_add(rows * block.c_stride),
+                    false => block.c.wrapping_add(col + self.cols),
+                };
+                for row in 0..self.rows {
+                    let lines = (0..self.cols).step_by(LINE);
+                    lines.for_each(|col| prefetch(next_c.wrapping_add(row * block.c_stride + col)));
                 }
+                let cols = self.cols.min(block.cols - col);
+                // SAFETY: the tile lies within the caller's block.
+                unsafe { self.one(Tile { rows, cols, p, q, c, ahead, ..block }) };
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn one(&self, tile: Tile) {
+        // SAFETY: the caller vouches for the tile, and `of` chose a routine for a level that the
+        // processor has.
+        unsafe {
+            // Lanes are a power of two, and a division would be felt here.
+            match tile.cols & (self.lanes - 1) {
+                0 => (self.whole_vectors)(&tile),
+                _ => self.ragged(tile),
             }
         }
     }
@@ -189,13 +259,12 @@ unsafe fn fixed_shape<V: Vector, const ROWS: usize, const VECTORS: usize, const 
                 }
             };
         }
-        // A cache line holds 16 words.
-        let lines_end = depth / 16 * 16;
-        for line in (0..lines_end).step_by(16) {
-            for row in 0..ROWS {
-                prefetch(tile.ahead.wrapping_add(row * tile.ahead_stride + line));
+        let (lines_end, Ahead { first, stride, step }) = (depth / LINE * LINE, tile.ahead);
+        for line in (0..lines_end).step_by(LINE) {
+            for row in (0..ROWS).filter(|_| !first.is_null()) {
+                prefetch(first.wrapping_add(row * stride + line / LINE * step));
             }
-            for k in 0..16 {
+            for k in 0..LINE {
                 step!(line + k);
             }
         }

@@ -9,7 +9,92 @@ use super::{Tile, Vector, any_shape};
 
 #[target_feature(enable = "avx2,fma")]
 pub(super) unsafe fn avx2<const BF16: bool>(tile: &Tile) {
-    any_shape::<__m256, BF16>(tile);
+    match (tile.rows, tile.cols.div_ceil(8)) {
+        (6, 2) if !BF16 => avx2_whole(tile),
+        _ => any_shape::<__m256, BF16>(tile),
+    }
+}
+
+/// The whole tile of 6 × 16, which is nearly all of a run's time. It needs 15 of the 16 registers,
+/// and the compiler cannot unroll it without spilling them.
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+unsafe fn avx2_whole(tile: &Tile) {
+    let at = |index: usize| tile.c.add(index / 2 * tile.c_stride + index % 2 * 8);
+    let mut sums = [_mm256_setzero_ps(); 12];
+    if tile.resume {
+        sums = std::array::from_fn(|index| _mm256_loadu_ps(at(index)));
+    }
+    asm!(
+        r".macro tile_row word, spare, left, right
+            vbroadcastss \spare, dword ptr [\word]
+            vfmadd231ps \left, \spare, ymm12
+            vfmadd231ps \right, \spare, ymm13
+        .endm
+        .macro tile_step across, at
+            vmovups ymm12, [\across]
+            vmovups ymm13, [\across + 32]
+            tile_row {p}+\at, ymm14, ymm0, ymm1
+            tile_row {p}+{p_stride}+\at, ymm15, ymm2, ymm3
+            tile_row {p}+2*{p_stride}+\at, ymm14, ymm4, ymm5
+            tile_row {lower}+\at, ymm15, ymm6, ymm7
+            tile_row {lower}+{p_stride}+\at, ymm14, ymm8, ymm9
+            tile_row {lower}+2*{p_stride}+\at, ymm15, ymm10, ymm11
+        .endm
+            jmp 4f
+        .p2align 5
+        2:  test {ahead}, {ahead}
+            jz 3f
+            lea {spare}, [{ahead} + 2*{ahead_stride}]
+            prefetcht1 [{ahead}]
+            prefetcht1 [{ahead} + {ahead_stride}]
+            prefetcht1 [{spare}]
+            add {spare}, {ahead_stride}
+            prefetcht1 [{spare}]
+            prefetcht1 [{spare} + {ahead_stride}]
+            prefetcht1 [{spare} + 2*{ahead_stride}]
+            add {ahead}, {ahead_step}
+        3:
+        .irp at, 0, 8, 16, 24, 32, 40, 48, 56
+            tile_step {q}, \at
+            tile_step {q}+{q_stride}, \at+4
+            lea {q}, [{q} + 2*{q_stride}]
+        .endr
+            add {p}, 64
+            add {lower}, 64
+        4:  sub {depth}, 16
+            jae 2b
+            add {depth}, 16
+            jz 6f
+        5:  tile_step {q}, 0
+            add {q}, {q_stride}
+            add {p}, 4
+            add {lower}, 4
+            dec {depth}
+            jnz 5b
+        6:
+        .purgem tile_step
+        .purgem tile_row",
+        p = inout(reg) tile.p => _,
+        lower = inout(reg) tile.p.add(3 * tile.p_stride) => _,
+        p_stride = in(reg) 4 * tile.p_stride,
+        q = inout(reg) tile.q => _,
+        q_stride = in(reg) 4 * tile.q_stride,
+        depth = inout(reg) tile.depth => _,
+        ahead = inout(reg) tile.ahead.first => _,
+        ahead_stride = in(reg) 4 * tile.ahead.stride,
+        ahead_step = in(reg) 4 * tile.ahead.step,
+        spare = out(reg) _,
+        inout("ymm0") sums[0], inout("ymm1") sums[1], inout("ymm2") sums[2],
+        inout("ymm3") sums[3], inout("ymm4") sums[4], inout("ymm5") sums[5],
+        inout("ymm6") sums[6], inout("ymm7") sums[7], inout("ymm8") sums[8],
+        inout("ymm9") sums[9], inout("ymm10") sums[10], inout("ymm11") sums[11],
+        out("ymm12") _, out("ymm13") _, out("ymm14") _, out("ymm15") _,
+        options(readonly, nostack),
+    );
+    for (index, sum) in sums.into_iter().enumerate() {
+        _mm256_storeu_ps(at(index), sum);
+    }
 }
 
 #[target_feature(enable = "avx512f")]

@@ -1,6 +1,8 @@
 //! The transformer against transformers' numbers for the tiny checkpoints, which
 //! `tests/golden/tiny_models.py` writes, and sampling against scoring.
 
+mod savings;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -233,25 +235,38 @@ impl Model<'_> {
         }
     }
 
-    /// A copy after one update on [`loss`]. Nothing decays or clips its first moment, which is
-    /// therefore the gradient.
+    fn copy(&self) -> Weights {
+        load(&self.mesh, self.files.config(), &self.files)
+    }
+
+    /// A copy after one update on [`loss`].
     fn train(&self, lr: f64, recompute: bool) -> (Weights, Optimizer) {
-        let mut weights = load(&self.mesh, self.files.config(), &self.files);
+        let mut weights = self.copy();
         let mut optimizer = Optimizer::new(&self.mesh, &weights);
         let (model, batches) = ((&weights, &mut optimizer), [vec![self.sequence()]]);
-        accumulate_gradients(&self.mesh, model, &batches, recompute, |_, _| Ok(slopes())).unwrap();
+        let room = if recompute { 0 } else { usize::MAX };
+        accumulate_gradients(&self.mesh, model, &batches, room, |_, _| Ok(slopes())).unwrap();
+        self.step(&mut weights, &mut optimizer, lr);
+        (weights, optimizer)
+    }
+
+    /// Nothing decays or clips the first moment, which is therefore the gradient.
+    fn step(&self, weights: &mut Weights, optimizer: &mut Optimizer, lr: f64) {
         let settings =
             AdamW { lr, betas: [0.0, 0.999], epsilon: 1e-8, weight_decay: 0.0, max_grad_norm: 0.0 };
-        optimizer.step(&self.mesh, &mut weights, settings).unwrap();
-        (weights, optimizer)
+        optimizer.step(&self.mesh, weights, settings).unwrap();
     }
 
     /// The gradient of [`loss`] by each tensor.
     fn gradients(&self, recompute: bool) -> Vec<Vec<f64>> {
         let (weights, optimizer) = self.train(0.0, recompute);
+        self.first_moments(&weights, &optimizer)
+    }
+
+    fn first_moments(&self, weights: &Weights, optimizer: &Optimizer) -> Vec<Vec<f64>> {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.safetensors");
-        optimizer.snapshot(&self.mesh, &weights).unwrap().write(&path).unwrap();
+        optimizer.snapshot(&self.mesh, weights).unwrap().write(&path).unwrap();
         let bytes = fs::read(path).unwrap();
         let state = SafeTensors::deserialize(&bytes).unwrap();
         let tensors = weights.architecture().tensors().iter();
