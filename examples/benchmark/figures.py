@@ -88,12 +88,13 @@ class Figures:
     def logprob_gap(self) -> Iterator[Row]:
         """the largest gap between sampler and trainer in three short steps, by placement"""
         work = self.work(samples_per_prompt=2, new_tokens=8, timed_steps=2)
-        for name, axis in [("one device", "dp"), *PARALLELISMS.items()]:
-            devices = 1 if name == "one device" else 2
+        for name, (devices, sampler, trainer) in LAYOUTS.items():
             placement = self.systems.new_folder() / "placement.toml"
+            # Left to itself, the trainer would take the sampler's activations: no test at all.
             placement.write_text(
-                f"[groups]\nall = {list(range(devices))}\n"
-                f'[nodes]\ndefault = {{ group = "all", {axis} = {devices} }}\n'
+                f"[groups]\nall = {list(range(devices))}\n[nodes]\n"
+                f'default = {{ group = "all", {sampler} = {devices} }}\n'
+                f"update = {{ {trainer} = {devices}, recompute = true }}\n"
             )
             flags = [f"--devices=cpu:{devices}", f"--placement={placement}"]
             runs = [self.systems.rollgraph(work, *flags, precision=p) for p in ["f32", "bf16"]]
@@ -136,7 +137,14 @@ class Figures:
         return folder
 
 
-PARALLELISMS = {"data parallel": "dp", "pipeline parallel": "pp", "tensor parallel": "tp"}
+# The devices, and the axis along which the sampler and the trainer use them.
+LAYOUTS = {
+    "one device": (1, "dp", "dp"),
+    "data parallel": (2, "dp", "dp"),
+    "pipeline parallel": (2, "pp", "pp"),
+    "tensor parallel": (2, "tp", "tp"),
+    "only the sampler tensor parallel": (2, "tp", "dp"),
+}
 FIGURES: dict[str, Callable[[Figures], Iterator[Row]]] = {
     "grpo": Figures.grpo,
     "memory": Figures.memory,
