@@ -96,19 +96,17 @@ def measure(folder: Path, name: str, binary: str) -> list[tuple[int, float]]:
 
 def compare_variants(folder: Path, names: list[str], binary: str) -> None:
     """Prints a table's row for each variant, when its runs have ended."""
-    print("| `rollgraph run grpo`, with | Steps | Mean reward, first two steps ", end="")
-    print("| Last five | Largest `logprob_gap` |\n|---|---|---|---|---|", flush=True)
+    print("| `rollgraph run grpo`, with | Steps | Mean reward, first two steps | Last five |")
+    print("|---|---|---|---|", flush=True)
     for name in names:
         words = ["grpo", *shlex.split(VARIANTS[name]), "--seed"]
         runs = [train(folder, f"{name}-{seed}", [*words, str(seed)], binary) for seed in SEEDS]
         rewards = [[value for _, value in points(run, "reward")] for run in runs]
-        gaps = [max(value for _, value in points(run, "logprob_gap")) for run in runs]
         cells = [
             f"`{VARIANTS[name]}`",
             str(len(rewards[0])),
             ", ".join(f"{mean(values[:2]):.2f}" for values in rewards),
             ", ".join(f"{mean(values[-5:]):.2f}" for values in rewards),
-            ", ".join(f"{gap:.2g}" for gap in gaps),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

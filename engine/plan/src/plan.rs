@@ -131,7 +131,7 @@ impl Plan {
     }
 
     /// The earlier copies whose frozen tensors `copy` may use in place of its own.
-    fn lenders(&self, copy: usize) -> impl Iterator<Item = usize> {
+    pub(crate) fn lenders(&self, copy: usize) -> impl Iterator<Item = usize> {
         let own = &self.copies[copy];
         (0..copy).filter(move |lender| {
             let ModelCopy { model, architecture, site, .. } = &self.copies[*lender];

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use rollgraph_error::Result;
 use rollgraph_shape::{Architecture, Layout, Part, RECORDED_SHARE, Tensor, Unit};
 
-use crate::cost::{Cost, node_cost, reshard_cost};
+use crate::cost::{Cost, node_cost};
+use crate::reshard_cost::reshard_cost;
 use crate::workload::Activity;
 use crate::{
     Hardware, ModelCopy, Order, Pacing, Placement, Plan, Scheduler, Site, Task, Work, Workload,

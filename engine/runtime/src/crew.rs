@@ -16,7 +16,7 @@ use crate::Job;
 use crate::checkpoint::Written;
 use crate::columns::{Stores, as_json};
 use crate::messages::{Command, Event, Order, Outcome, Parcel};
-use crate::settings::RunFile;
+use crate::run_file::RunFile;
 use crate::sources::Sources;
 use crate::worker::{Device, Worker};
 

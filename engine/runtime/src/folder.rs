@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::Metrics;
 use crate::flight::Span;
-use crate::settings::RunFile;
+use crate::run_file::RunFile;
 
 const RUN_FILE: &str = "run.toml";
 const LOGS: [&str; 3] = ["metrics.jsonl", "rollouts.jsonl", "trace.json"];

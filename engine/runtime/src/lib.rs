@@ -29,11 +29,13 @@ mod reshard;
 mod rollouts;
 mod rounds;
 mod run;
+mod run_file;
 mod sampler;
 mod session;
 mod settings;
 mod sources;
 mod table;
+mod timing;
 mod tuning;
 mod worker;
 

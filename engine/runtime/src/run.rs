@@ -15,8 +15,8 @@ use crate::folder::{ADAPTER, MODEL, RunFolder, publish};
 use crate::messages::Command;
 use crate::reporting::Reporting;
 use crate::rollouts::Recorder;
+use crate::run_file::RunFile;
 use crate::session::Step;
-use crate::settings::RunFile;
 use crate::{Job, Metrics, Sequence, Session, Warning};
 
 const SHOWN_PROMPTS: usize = 3;
