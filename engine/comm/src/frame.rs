@@ -7,6 +7,13 @@ use crate::Message;
 const CONTROL_BYTES_MAX: u64 = 64 << 20;
 const MESSAGE_BYTES_MAX: u64 = 16 << 30;
 
+// The kinds of frame, as the header has them.
+const HEARTBEAT: u64 = 0;
+const GOODBYE: u64 = 1;
+const CONTROL: u64 = 2;
+const BYTES: u64 = 3;
+const FLOATS: u64 = 4;
+
 pub(crate) enum Frame {
     /// Says only that the sender is alive.
     Heartbeat,
@@ -25,14 +32,14 @@ pub(crate) enum Frame {
 impl Frame {
     pub(crate) fn write(&self, stream: &mut impl Write) -> io::Result<()> {
         let (kind, route, body): (u64, _, &[u8]) = match self {
-            Self::Heartbeat => (0, [0; 3], &[]),
-            Self::Goodbye(reason) => (1, [0; 3], reason.as_bytes()),
-            Self::Control(bytes) => (2, [0; 3], bytes),
+            Self::Heartbeat => (HEARTBEAT, [0; 3], &[]),
+            Self::Goodbye(reason) => (GOODBYE, [0; 3], reason.as_bytes()),
+            Self::Control(bytes) => (CONTROL, [0; 3], bytes),
             Self::Message { from, to, tag, message } => {
                 let route = [*from as u64, *to as u64, *tag];
                 match message {
-                    Message::Bytes(bytes) => (3, route, bytes),
-                    Message::Floats(values) => (4, route, bytemuck::cast_slice(values)),
+                    Message::Bytes(bytes) => (BYTES, route, bytes),
+                    Message::Floats(values) => (FLOATS, route, bytemuck::cast_slice(values)),
                 }
             }
         };
@@ -45,22 +52,22 @@ impl Frame {
         route: [u64; 3],
         values: &[f32],
     ) -> io::Result<()> {
-        write(stream, 4, route, bytemuck::cast_slice(values))
+        write(stream, FLOATS, route, bytemuck::cast_slice(values))
     }
 
     pub(crate) fn read(stream: &mut impl Read) -> io::Result<Self> {
         let mut header = [[0; 8]; 5];
         stream.read_exact(header.as_flattened_mut())?;
         let [kind, from, to, tag, len] = header.map(u64::from_le_bytes);
-        let limit = if kind < 3 { CONTROL_BYTES_MAX } else { MESSAGE_BYTES_MAX };
-        if kind > 4 || len > limit || kind == 4 && !len.is_multiple_of(4) {
+        let limit = if kind < BYTES { CONTROL_BYTES_MAX } else { MESSAGE_BYTES_MAX };
+        if kind > FLOATS || len > limit || kind == FLOATS && !len.is_multiple_of(4) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 "it sent a malformed or oversized frame",
             ));
         }
         let routed = |message| Self::Message { from: from as usize, to: to as usize, tag, message };
-        if kind == 4 {
+        if kind == FLOATS {
             let mut values = vec![0.0f32; len as usize / 4];
             stream.read_exact(bytemuck::cast_slice_mut(&mut values))?;
             return Ok(routed(Message::Floats(values)));
@@ -68,9 +75,9 @@ impl Frame {
         let mut bytes = vec![0; len as usize];
         stream.read_exact(&mut bytes)?;
         Ok(match kind {
-            0 => Self::Heartbeat,
-            1 => Self::Goodbye(String::from_utf8_lossy(&bytes).into_owned()),
-            2 => Self::Control(bytes),
+            HEARTBEAT => Self::Heartbeat,
+            GOODBYE => Self::Goodbye(String::from_utf8_lossy(&bytes).into_owned()),
+            CONTROL => Self::Control(bytes),
             _ => routed(Message::Bytes(bytes)),
         })
     }

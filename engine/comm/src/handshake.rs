@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Launch;
 use crate::frame::Frame;
-use crate::launch::random;
+use crate::secret::random;
 
 /// Its last byte is the protocol's version.
 const MAGIC: &[u8; 10] = b"rollgraph1";

@@ -8,6 +8,7 @@ mod launch;
 mod local;
 mod peers;
 mod ring;
+mod secret;
 
 pub use group::Group;
 pub use handshake::Fingerprint;

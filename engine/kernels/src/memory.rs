@@ -155,3 +155,40 @@ impl DerefMut for Buffer {
         unsafe { self.values.as_mut() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    #[test]
+    fn buffers_are_reused_and_spares_stay_bounded() {
+        let memory = Memory::default();
+        let address = memory.scratch(100_000).as_ptr();
+        assert_eq!(memory.scratch(99_000).as_ptr(), address);
+        for len in (1..200).map(|step| step * 5000) {
+            drop(memory.scratch(len));
+        }
+        assert_eq!(memory.used_bytes(), 0);
+        assert!(memory.peak_bytes() < 5_000_000, "{}", memory.peak_bytes());
+    }
+
+    #[test]
+    fn buffers_never_overlap_as_they_come_and_go() {
+        let (memory, mut rng, mut live) =
+            (Memory::default(), Rng::with_seed(6), Vec::<(Buffer, f32)>::new());
+        for mark in (0..600).map(|mark| mark as f32) {
+            if live.len() > 12 {
+                let (buffer, mark) = live.swap_remove(rng.usize(..live.len()));
+                assert!(buffer.iter().all(|value| *value == mark));
+            }
+            let len = 1 << rng.usize(..21) | rng.usize(..9);
+            let mut buffer = if rng.u8(..4) == 0 { memory.zeros(len) } else { memory.scratch(len) };
+            buffer.fill(mark);
+            live.push((buffer, mark));
+        }
+        live.clear();
+        assert_eq!(memory.used_bytes(), 0);
+    }
+}

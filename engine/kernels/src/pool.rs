@@ -144,3 +144,19 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_on_any_thread_reaches_the_caller_and_the_pool_survives() {
+        let pool = Pool::new(3);
+        let failing =
+            std::panic::AssertUnwindSafe(|| pool.each(0..64, |item| assert_ne!(item, 40)));
+        assert!(std::panic::catch_unwind(failing).is_err());
+        let mut items = [0; 64];
+        pool.each(items.iter_mut(), |item| *item += 1);
+        assert_eq!(items, [1; 64]);
+    }
+}

@@ -18,7 +18,7 @@ pub(crate) struct Cost {
     /// Seconds of computing, summed over its devices: less than all of them, for bubbles and waits.
     pub(crate) busy_seconds: f64,
     /// Bytes that it streams from memory, on all its devices.
-    pub(crate) traffic: f64,
+    pub(crate) traffic_bytes: f64,
     /// For each stage, what a rank needs while the task runs, beyond what stays.
     pub(crate) working_bytes: Vec<f64>,
     /// For each stage, what a rank holds between uses, and how much of that offloading moves away.
@@ -93,7 +93,8 @@ pub(crate) fn node_cost(
     });
     let mut cost = replicas.reduce(slowest).unwrap_or_default();
     let scale = layout.dp as f64 / hands.len() as f64 / model.share;
-    (cost.busy_seconds, cost.traffic) = (cost.busy_seconds * scale, cost.traffic * scale);
+    (cost.busy_seconds, cost.traffic_bytes) =
+        (cost.busy_seconds * scale, cost.traffic_bytes * scale);
     add_residence(&mut cost, &model, node);
     cost
 }
@@ -103,7 +104,7 @@ fn slowest(a: Cost, b: Cost) -> Cost {
     Cost {
         seconds: a.seconds.max(b.seconds),
         busy_seconds: a.busy_seconds + b.busy_seconds,
-        traffic: a.traffic + b.traffic,
+        traffic_bytes: a.traffic_bytes + b.traffic_bytes,
         working_bytes: most(&a.working_bytes, &b.working_bytes),
         recorded_bytes: most(&a.recorded_bytes, &b.recorded_bytes),
         ..a

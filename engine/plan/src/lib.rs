@@ -2,6 +2,7 @@
 //! no I/O and no tensors.
 
 mod batching;
+mod cluster_file;
 mod cost;
 mod deal;
 mod draw;
@@ -26,10 +27,11 @@ mod simulate;
 mod workload;
 
 pub use batching::{Lengths, Pick, fitting_budget, micro_batches};
+pub use cluster_file::CLUSTERS;
 pub use deal::{deal, deal_back};
 pub use draw::{Bar, timeline_svg};
 pub use explain::{size, table};
-pub use hardware::{CLUSTERS, Hardware, Link, Rates, Shared};
+pub use hardware::{Hardware, Link, Rates, Shared};
 pub use memory::DeviceMemory;
 pub use pace::{Pace, Pacing, Stream};
 pub use placement::{Placement, Site, fit, parse_devices};

@@ -38,7 +38,7 @@ impl Replica<'_> {
                 ready = ready.max(free[stage]) + own;
                 free[stage] = ready;
                 self.cost.busy_seconds += own;
-                self.cost.traffic +=
+                self.cost.traffic_bytes +=
                     passes * self.model.weights(stage) * self.model.hardware.widths().weight;
             }
         }
@@ -146,7 +146,7 @@ impl Replica<'_> {
             let seconds = exchanges + updated * model.hardware.rates.optimizer;
             longest = longest.max(seconds);
             self.cost.busy_seconds += seconds;
-            self.cost.traffic += 36.0 * updated;
+            self.cost.traffic_bytes += 36.0 * updated;
             let mut kept =
                 model.layers(stage) * if recompute { hidden } else { model.saved_width() };
             if reuses {
@@ -172,8 +172,8 @@ impl Replica<'_> {
             }
         }
         self.cost.seconds = (self.cost.seconds + longest) * updates;
-        (self.cost.busy_seconds, self.cost.traffic) =
-            (self.cost.busy_seconds * updates, self.cost.traffic * updates);
+        (self.cost.busy_seconds, self.cost.traffic_bytes) =
+            (self.cost.busy_seconds * updates, self.cost.traffic_bytes * updates);
     }
 
     /// Follows continuous batching token by token, so that the tail of long replies costs what it does.
@@ -232,7 +232,7 @@ impl Replica<'_> {
                     + model.head_seconds(stage, lane.outputs, Direction::Forward)
                     + draw;
                 (all_stages, slowest) = (all_stages + seconds, slowest.max(seconds));
-                self.cost.traffic +=
+                self.cost.traffic_bytes +=
                     repeats * lanes * model.weights(stage) * model.hardware.widths().weight;
                 let logits = if stage + 1 == stages {
                     lane.outputs * model.architecture.vocab as f64

@@ -58,6 +58,6 @@ pub(crate) fn reshard_cost(
     // Frozen tensors are loaded once, and stay.
     let frozen = |stage| ((model.weights(stage) - model.trained(stage)) * weight_bytes, 0.0);
     let resident_bytes = (0..to.layout.pp).map(frozen).collect();
-    let (busy_seconds, traffic) = (total * per_byte, 4.0 * total);
-    (Cost { seconds, busy_seconds, traffic, resident_bytes, ..Cost::default() }, owned)
+    let (busy_seconds, traffic_bytes) = (total * per_byte, 4.0 * total);
+    (Cost { seconds, busy_seconds, traffic_bytes, resident_bytes, ..Cost::default() }, owned)
 }

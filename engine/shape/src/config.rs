@@ -6,83 +6,11 @@ use std::f64::consts::TAU;
 use rollgraph_error::{Error, Result};
 use serde_json::Value;
 
-use crate::Lora;
+use crate::config_keys::Config;
 use crate::tensors::Catalogue;
+use crate::{Architecture, Head, Purpose};
 
 const SUPPORTED: &str = "llama, mistral, qwen2, qwen3 and gpt2";
-/// Far above any real model's size, and low enough that no product of two overflows.
-const SIZE_MAX: u64 = 1 << 26;
-const LAYERS_MAX: usize = 4096;
-
-/// A decoder-only transformer.
-#[derive(Clone, Debug)]
-pub struct Architecture {
-    /// GPT-2's block (layer norm, GELU, learned positions) rather than Llama's.
-    pub gpt2: bool,
-    /// Tokens in the vocabulary.
-    pub vocab: usize,
-    /// The width of the residual stream.
-    pub hidden: usize,
-    /// Query heads.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// Values in a head.
-    pub head_dim: usize,
-    /// The width of the feed-forward block.
-    pub ffn: usize,
-    /// The longest sequence.
-    pub positions: usize,
-    /// Added to the variance in norms.
-    pub norm_epsilon: f32,
-    /// Radians that each pair of a head's values turns for each position; empty for GPT-2.
-    pub rotary: Vec<f32>,
-    /// Each layer's sliding window.
-    pub windows: Vec<Option<usize>>,
-    /// What follows the last layer.
-    pub head: Head,
-    /// The token that a classifier skips at the end of a text.
-    pub padding: Option<u32>,
-    pub(crate) lora: Option<Lora>,
-    pub(crate) packs_moments: bool,
-    pub(crate) has_frozen: bool,
-    pub(crate) qkv_bias: bool,
-    pub(crate) out_bias: bool,
-    pub(crate) ffn_bias: bool,
-    pub(crate) qk_norm: bool,
-    pub(crate) catalogue: Catalogue,
-}
-
-/// What a model is loaded for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    /// Next-token probabilities.
-    Language,
-    /// One value a token. A language model gets a new head for it.
-    Value,
-    /// The checkpoint's own classification head, of this many labels.
-    Classify(usize),
-    /// A classifier's own head or, for a language model, a new one. It may have to have this many
-    /// outputs; a new one has one otherwise.
-    Reward(Option<usize>),
-}
-
-/// The last projection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Head {
-    /// To the vocabulary.
-    Vocabulary {
-        /// It is the input embedding.
-        tied: bool,
-    },
-    /// To a few numbers.
-    Scalars {
-        /// How many.
-        outputs: usize,
-        /// The checkpoint has no such head, so it starts at zero.
-        fresh: bool,
-    },
-}
 
 impl Architecture {
     /// The model that `config` describes.
@@ -103,16 +31,6 @@ impl Architecture {
         architecture.padding = padding.and_then(|id| id.try_into().ok());
         architecture.catalogue = Catalogue::of(&architecture);
         Ok(architecture)
-    }
-
-    /// Whether its head gives a few numbers, not the vocabulary's logits.
-    pub fn has_scalars(&self) -> bool {
-        matches!(self.head, Head::Scalars { .. })
-    }
-
-    /// Transformer layers.
-    pub fn layers(&self) -> usize {
-        self.windows.len()
     }
 }
 
@@ -277,78 +195,6 @@ fn head(config: Config, purpose: Purpose, tied_by_default: bool) -> Result<Head>
         Purpose::Reward(outputs) => {
             Ok(Head::Scalars { outputs: outputs.unwrap_or(1), fresh: true })
         }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Config<'a>(&'a Value);
-
-impl<'a> Config<'a> {
-    fn get(self, key: &str) -> Option<&'a Value> {
-        self.0.get(key).filter(|value| !value.is_null())
-    }
-
-    fn read<T>(
-        self,
-        key: &str,
-        what: &str,
-        parse: impl Fn(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>> {
-        self.get(key).map(|value| parse(value).ok_or_else(|| self.malformed(key, what))).transpose()
-    }
-
-    fn text(self, key: &str) -> Result<Option<&'a str>> {
-        self.read(key, "a string", Value::as_str)
-    }
-
-    fn number(self, key: &str) -> Result<Option<f64>> {
-        self.read(key, "a number, 0 or more", |value| {
-            value.as_f64().filter(|number| *number >= 0.0)
-        })
-    }
-
-    fn flag(self, key: &str, default: bool) -> Result<bool> {
-        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default))
-    }
-
-    fn size_or(self, key: &str, default: usize) -> Result<usize> {
-        if self.get(key).is_some() { self.size(key) } else { Ok(default) }
-    }
-
-    fn size(self, key: &str) -> Result<usize> {
-        let size =
-            self.get(key).and_then(Value::as_u64).filter(|size| (1..=SIZE_MAX).contains(size));
-        let what = format!("a whole number from 1 to {SIZE_MAX}");
-        size.map(|size| size as usize).ok_or_else(|| self.malformed(key, &what))
-    }
-
-    fn layers(self, key: &str) -> Result<usize> {
-        let layers = Some(self.size(key)?).filter(|layers| *layers <= LAYERS_MAX);
-        layers.ok_or_else(|| self.malformed(key, &format!("at most {LAYERS_MAX}")))
-    }
-
-    fn require(self, key: &str, supported: &[&str]) -> Result<()> {
-        match self.text(key)? {
-            Some(value) if !supported.contains(&value) => {
-                Err(self.unsupported(key).hint(format!("supported: {}", supported.join(", "))))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn refuse_if_set(self, keys: &[&str]) -> Result<()> {
-        let is_set =
-            |value: &Value| *value != false && value.as_object().is_none_or(|o| !o.is_empty());
-        let set = keys.iter().find(|key| self.get(key).is_some_and(is_set));
-        set.map_or(Ok(()), |key| Err(self.unsupported(key)))
-    }
-
-    fn unsupported(self, key: &str) -> Error {
-        Error::input(format!("`{key}` = {} in config.json is not supported", self.0[key]))
-    }
-
-    fn malformed(self, key: &str, what: &str) -> Error {
-        Error::input(format!("`{key}` in config.json is {}, but must be {what}", self.0[key]))
     }
 }
 

@@ -12,12 +12,12 @@ pub const RECORDED_SHARE: f64 = 0.6;
 pub struct Footprint {
     layers: usize,
     /// A layer's input.
-    input: usize,
+    input_bytes: usize,
     /// What else its backward pass reads.
-    rest: usize,
+    rest_bytes: usize,
     /// Its keys and values.
-    cached: usize,
-    logits: usize,
+    cached_bytes: usize,
+    logits_bytes: usize,
 }
 
 /// The size of a pass.
@@ -50,10 +50,16 @@ impl Footprint {
             Head::Vocabulary { .. } => architecture.vocab.div_ceil(layout.tp),
             Head::Scalars { .. } => 0,
         };
-        let [input, rest, cached, logits] =
+        let [input_bytes, rest_bytes, cached_bytes, logits_bytes] =
             [hidden, hidden + 2 * (q + kv) + unnormed + ffn, 2 * kv, logits]
                 .map(|values| values * size_of::<f32>());
-        Self { layers: architecture.layers().div_ceil(layout.pp), input, rest, cached, logits }
+        Self {
+            layers: architecture.layers().div_ceil(layout.pp),
+            input_bytes,
+            rest_bytes,
+            cached_bytes,
+            logits_bytes,
+        }
     }
 
     /// Everything.
@@ -63,26 +69,26 @@ impl Footprint {
 
     /// The bytes that keeping `kept` of `tokens` takes, with the layers' inputs.
     pub fn bytes(self, tokens: Tokens, kept: Kept) -> usize {
-        tokens.rows * ((self.layers + 1) * self.input + kept.layers * self.rest)
-            + if kept.logits { tokens.outputs * self.logits } else { 0 }
+        tokens.rows * ((self.layers + 1) * self.input_bytes + kept.layers * self.rest_bytes)
+            + if kept.logits { tokens.outputs * self.logits_bytes } else { 0 }
     }
 
     /// The bytes of a sampler's cache of `tokens`.
     pub fn cache_bytes(self, tokens: usize) -> usize {
-        tokens * self.layers * self.cached
+        tokens * self.layers * self.cached_bytes
     }
 
     /// As [`kept`](Self::kept), for one of `passes` that are in flight, and with room left for the
     /// backward pass of a layer.
     pub fn kept_in_training(self, tokens: Tokens, passes: usize, bytes: usize) -> Option<Kept> {
-        let working = 2 * tokens.rows * (self.input + self.rest);
+        let working = 2 * tokens.rows * (self.input_bytes + self.rest_bytes);
         self.kept(tokens, bytes.checked_sub(working)? / passes)
     }
 
     /// The most of `tokens` that `bytes` hold; `None` if not even the layers' inputs.
     pub fn kept(self, tokens: Tokens, bytes: usize) -> Option<Kept> {
         let spare = bytes.checked_sub(self.bytes(tokens, Kept::default()))?;
-        let layers = spare.checked_div(tokens.rows * self.rest).unwrap_or(self.layers);
+        let layers = spare.checked_div(tokens.rows * self.rest_bytes).unwrap_or(self.layers);
         Some(Kept {
             layers: layers.min(self.layers),
             logits: self.bytes(tokens, self.all()) <= bytes,

@@ -1,7 +1,9 @@
 //! Model architectures, their tensors, and who holds which part under a layout. Pure arithmetic,
 //! shared by the planner, which has no tensors, and the model, which has no placement.
 
+mod architecture;
 mod config;
+mod config_keys;
 mod footprint;
 mod layout;
 mod region;
@@ -9,7 +11,7 @@ mod tensors;
 mod trainable;
 mod training;
 
-pub use config::{Architecture, Head, Purpose};
+pub use architecture::{Architecture, Head, Purpose};
 pub use footprint::{Footprint, Kept, RECORDED_SHARE, Tokens};
 pub use layout::{Layout, Rank, even_share};
 pub use region::Region;

@@ -1,16 +1,19 @@
 //! The `update` operator: a sum of loss terms, its gradient, and AdamW.
 
+mod drift;
 mod formulas;
 mod loss;
 mod policy;
+mod signature;
 mod terms;
 
 use rollgraph_error::{Error, Result};
-use rollgraph_graph::{Key, Kind, Level, Role, Signature, Spread};
+use rollgraph_graph::Level;
 use rollgraph_model::{AdamW, Scores, accumulate_gradients, mix, score};
 use rollgraph_runtime::{Context, Operator, Registry, Sequence, Setup, Table};
 use serde_json::Value;
 
+use self::drift::{drawn_by, log_staleness, logprob_gap};
 use self::loss::{Loss, Objective};
 use self::terms::START;
 use crate::micro_batches::{self, Pick};
@@ -21,51 +24,7 @@ use crate::source::shuffled;
 const SKIPS_MAX: u64 = 3;
 
 pub(crate) fn register(registry: &mut Registry) {
-    let number =
-        |name, help, default: f64, most| Key::number(name, help).default(default).range(0.0, most);
-    let count = |name, help| Key::integer(name, help).default(1).range(1.0, 1e6);
-    let trainable = "The weights that change: `all`, `head`, `last:N` layers and what follows them, \
-        or tensors' names with `*`; commas join several";
-    let signature = Signature::new("update", "Trains a model on a sum of loss terms, with AdamW")
-        .spread(Spread::Groups)
-        .trains()
-        .streams(|args| {
-            let once = |key| args.integer(key) == Ok(1);
-            once("epochs") && once("mini_batches") && loss::has_one_denominator(args)
-        })
-        .key(Key::model("model", "The model to train", &[Role::Actor, Role::Critic, Role::Reward]))
-        .key(Key::column("sequences", "The replies to train on", Kind::Sequences))
-        .key(Key::terms("loss", "The terms of the loss", terms::signatures()))
-        .key(
-            Key::expr("mask", "Tokens where this is 0 are left out of every term", Level::Token)
-                .default(1.0),
-        )
-        .key(Key::expr("lr", "The learning rate, which may depend on `step`", Level::Step))
-        .key(
-            Key::integer("warmup_steps", "Steps over which `lr` rises from 0, in a line")
-                .default(0),
-        )
-        .key(
-            Key::integer(
-                "decay_steps",
-                "Steps after those over which it falls to 0, as a cosine; 0 is never",
-            )
-            .default(0),
-        )
-        .key(number("weight_decay", "Decoupled weight decay", 0.0, 1e3))
-        .key(number("max_grad_norm", "Longer gradients are scaled down; 0 is no limit", 1.0, 1e30))
-        .key(number("beta1", "The decay of the first moment", 0.9, 0.999_999_999))
-        .key(number("beta2", "The decay of the second moment", 0.999, 0.999_999_999))
-        .key(
-            Key::number("epsilon", "Added to the root of the second moment")
-                .default(1e-8)
-                .range(1e-30, 1.0),
-        )
-        .key(Key::text("trainable", trainable).default("all"))
-        .key(count("epochs", "Passes over the step's samples"))
-        .key(count("mini_batches", "Updates in each pass, each on some of the prompts"))
-        .key(micro_batches::key());
-    registry.add(signature, Update::new);
+    registry.add(signature::signature(), Update::new);
 }
 
 struct Update {
@@ -73,9 +32,16 @@ struct Update {
     /// For each tensor, whether it stays as it is.
     frozen: Vec<bool>,
     skipped_in_a_row: u64,
-    /// Over the parts of a step so far: this replica's undivided loss, its share of the denominator,
-    /// and its prompts.
-    parts: (f64, f64, usize),
+    parts: Parts,
+}
+
+/// This replica's sums over the parts of a step so far.
+#[derive(Default)]
+struct Parts {
+    /// Not yet divided.
+    loss: f64,
+    denominator: f64,
+    prompts: usize,
 }
 
 impl Update {
@@ -89,7 +55,7 @@ impl Update {
             objective: Objective::new(args, Outputs::new(setup)?)?,
             frozen: frozen.map_err(|error| error.at(args.place("trainable")))?,
             skipped_in_a_row: 0,
-            parts: (0.0, 0.0, 0),
+            parts: Parts::default(),
         })
     }
 
@@ -255,15 +221,15 @@ impl Operator for Update {
         }
         log_staleness(context, &groups)?;
         let (prompts, loss) = (Vec::from_iter(0..groups.len()), Loss::undivided(&self.objective));
-        self.parts.0 += self.accumulate(context, (&groups, &table), (&prompts, true), loss)?;
-        self.parts.1 += self.objective.count(&table)?;
-        self.parts.2 += groups.len();
+        self.parts.loss += self.accumulate(context, (&groups, &table), (&prompts, true), loss)?;
+        self.parts.denominator += self.objective.count(&table)?;
+        self.parts.prompts += groups.len();
         Ok(())
     }
 
     fn close(&mut self, context: &mut Context) -> Result<()> {
-        let (loss, count, prompts) = std::mem::take(&mut self.parts);
-        match context.mesh().dp.sum(&[count, prompts as f64])?[..] {
+        let Parts { loss, denominator, prompts } = std::mem::take(&mut self.parts);
+        match context.mesh().dp.sum(&[denominator, prompts as f64])?[..] {
             // With no prompt there is no update, in which momentum alone would move the weights.
             [_, 0.0] => Ok(()),
             [count, _] if count > 0.0 => self.apply(context, loss, count.recip()),
@@ -289,27 +255,6 @@ fn score_all(context: &Context, groups: &[Vec<Sequence>], whole: bool) -> Result
     score(mesh, context.weights()?, &micro_batches::for_model(groups, &batches))
 }
 
-/// The log-probabilities of `sequence`, if `sampler`, a model and its version, drew it.
-fn drawn_by<'a>(sequence: &'a Sequence, sampler: (&str, u64)) -> Option<&'a [f32]> {
-    let sampled = sequence.sampled.as_ref().filter(|s| (s.model.as_str(), s.version) == sampler);
-    sampled.map(|sampled| &sampled.logprobs[..])
-}
-
-/// Logs how many updates the sampler lacked, over the tokens that the node's own model drew.
-fn log_staleness(context: &mut Context, groups: &[Vec<Sequence>]) -> Result<()> {
-    let (model, now) = (context.args().model("model")?, context.version());
-    let draws = groups.iter().flatten().filter_map(|sequence| sequence.sampled.as_ref());
-    let tokens =
-        draws.filter(|own| own.model == model).flat_map(|s| s.versions.iter().zip(&s.logprobs));
-    let drawn = tokens.filter(|(_, logprob)| !logprob.is_nan());
-    let lags: Vec<f64> = drawn.map(|(version, _)| now.saturating_sub(*version) as f64).collect();
-    if let Some(most) = lags.iter().copied().reduce(f64::max) {
-        context.log_max("staleness/max", most);
-        context.log("staleness/mean", lags);
-    }
-    Ok(())
-}
-
 /// The share of the learning rate that this step gets.
 fn schedule(context: &Context) -> Result<f64> {
     let (args, step) = (context.args(), context.step() as f64);
@@ -325,21 +270,4 @@ fn check_lr(lr: f64) -> Result<f64> {
         false => Err(Error::input(format!("the learning rate is {lr}"))
             .hint("it must be a number, 0 or more")),
     }
-}
-
-/// The largest difference from the sampler's log-probabilities, over the sequences that `sampler`,
-/// a model and its version, drew.
-fn logprob_gap<'a>(
-    sequences: impl Iterator<Item = &'a Sequence>,
-    scores: &Scores,
-    sampler: (&str, u64),
-) -> Option<f64> {
-    let (mut scored, mut gap) = (&scores.logprob[..], None::<f32>);
-    for sequence in sequences {
-        let own = scored.split_off(..sequence.ids.len())?;
-        if let Some(drawn) = drawn_by(sequence, sampler) {
-            gap = own.iter().zip(drawn).map(|(a, b)| (a - b).abs()).chain(gap).reduce(f32::max);
-        }
-    }
-    gap.map(f64::from)
 }

@@ -1,21 +1,18 @@
 //! Predicts a placement's step by driving the real scheduler with modelled costs.
 
+mod resident;
+mod step;
+
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use rollgraph_error::Result;
-use rollgraph_shape::{Architecture, Layout, Part, RECORDED_SHARE, Tensor, Unit};
+use rollgraph_shape::{Layout, RECORDED_SHARE};
 
 use crate::cost::{Cost, node_cost};
 use crate::reshard_cost::reshard_cost;
 use crate::workload::Activity;
-use crate::{
-    Hardware, ModelCopy, Order, Pacing, Placement, Plan, Scheduler, Site, Task, Work, Workload,
-    fit, room_bytes,
-};
-
-/// Steps of equal cost gain nothing from running further ahead than this.
-const AHEAD_MAX: u64 = 2;
+use crate::{Hardware, Pacing, Placement, Plan, Site, Task, Work, Workload, fit, room_bytes};
 
 /// Predicts placements of one graph on some hardware, and searches among them.
 pub struct Planner {
@@ -205,69 +202,6 @@ impl Planner {
         }
     }
 
-    /// What each device holds between tasks, and what encoders hold outside a CPU device's count.
-    fn resident_bytes(&self, costs: &[Priced]) -> (Vec<f64>, f64) {
-        let (mut bytes, mut outside) = (vec![0.0; self.plan.devices], 0.0);
-        for (task, cost) in self.plan.tasks.iter().zip(costs) {
-            let index = match task.work {
-                Work::Node(index) => index,
-                Work::Reshard(copy) => {
-                    self.change(
-                        (task, cost.in_step(0), cost),
-                        f64::from(self.lasts(task)),
-                        &mut bytes,
-                    );
-                    let frozen =
-                        stages(&self.plan.copies[copy].site).zip(&cost.in_step(0).resident_bytes);
-                    for (devices, (frozen, _)) in frozen {
-                        let own =
-                            devices.iter().filter(|device| self.lender(copy, **device).is_none());
-                        own.for_each(|device| bytes[*device] += frozen);
-                    }
-                    continue;
-                }
-            };
-            let (node, resident) = (&self.plan.nodes[index], &cost.in_step(0).resident_bytes);
-            // A frozen second model has the tensors of the first.
-            let seconds = node.second_copy.iter().map(|copy| &self.plan.copies[*copy]);
-            for _ in seconds.filter(|copy| copy.source.is_none() && copy.users[0] == index) {
-                for (devices, (all, _)) in stages(&node.site).zip(resident) {
-                    devices.iter().for_each(|device| bytes[*device] += all);
-                }
-            }
-            let owns = node
-                .copy
-                .map(|copy| &self.plan.copies[copy])
-                .is_none_or(|copy| copy.source.is_none() && copy.users[0] == index);
-            if matches!(self.workload.nodes[index].activity, Activity::Encoder { .. })
-                && self.hardware.shared.is_some()
-            {
-                outside +=
-                    resident.iter().map(|stage| stage.0).sum::<f64>() * node.site.layout.dp as f64;
-            } else if owns {
-                for (devices, (all, idle)) in stages(&node.site).zip(resident) {
-                    let weights = if node.checked.optimizes { all - idle } else { *all };
-                    for device in devices {
-                        let lender = node.copy.and_then(|copy| self.lender(copy, *device));
-                        let lent = weights * lender.map_or(0.0, frozen_share);
-                        bytes[*device] += all - lent - if node.offload { *idle } else { 0.0 };
-                    }
-                }
-            }
-        }
-        (bytes, outside)
-    }
-
-    /// The model in whose memory on `device` the frozen tensors of `copy` lie, judged by one of them.
-    fn lender(&self, copy: usize, device: usize) -> Option<&Architecture> {
-        let ModelCopy { architecture, site, .. } = &self.plan.copies[copy];
-        self.plan.lenders(copy).next()?;
-        let layer = architecture.layers_of(site.layout, site.rank_of(device)?).start;
-        let mut tensors = architecture.used_by(Unit::Layer(layer));
-        let (tensor, ..) = tensors.find(|(_, part, _)| *part == Part::Up)?;
-        Some(&self.plan.copies[self.plan.lender(copy, tensor, device)?].architecture)
-    }
-
     /// Whether `task` fills a copy that stays between steps.
     fn lasts(&self, task: &Task) -> bool {
         matches!(task.work, Work::Reshard(copy) if self.plan.lasts(copy))
@@ -292,104 +226,6 @@ impl Planner {
             _ => {}
         }
     }
-
-    /// Runs one step from `bytes` on each device, raising `peaks`; or, where later steps run ahead,
-    /// the same step until it settles into a rhythm. Returns the seconds from one step's end to the
-    /// next, and each task's start and end.
-    fn step(
-        &self,
-        costs: &[Priced],
-        step: usize,
-        mut bytes: Vec<f64>,
-        peaks: &mut [f64],
-    ) -> (f64, Vec<(f64, f64)>) {
-        let (plan, ahead) = (&self.plan, self.plan.pacing.max_staleness.min(AHEAD_MAX));
-        // They are there from early in the step to its end.
-        for (task, cost) in plan.tasks.iter().zip(costs) {
-            let Work::Node(node) = task.work else { continue };
-            let recorded = &cost.in_step(step).recorded_bytes;
-            for (devices, recorded) in stages(&plan.nodes[node].site).zip(recorded) {
-                devices.iter().for_each(|device| bytes[*device] += recorded);
-            }
-        }
-        let mut scheduler = Scheduler::new(1, plan.devices, ahead);
-        let users = || plan.copies.iter().map(|copy| copy.users.len()).collect::<Vec<_>>();
-        let (mut uses_left, mut ends) = (users(), vec![0.0]);
-        let (mut spans, mut now) = (vec![(0.0, 0.0); plan.tasks.len()], 0.0);
-        // The window fills, and then the steps that are timed go through it.
-        let timed = ahead as usize + 1;
-        let last = if ahead > 0 { 2 * timed } else { 1 };
-        // Each task under way, with its step and the seconds that it still needs at full speed.
-        let mut running: Vec<(usize, u64, f64)> = Vec::new();
-        let change = |task: usize, sign: f64, bytes: &mut [f64]| {
-            let (task, cost) = (&plan.tasks[task], &costs[task]);
-            self.change(
-                (task, cost.in_step(step), cost),
-                sign * f64::from(!self.lasts(task)),
-                bytes,
-            );
-        };
-        while ends.len() <= last {
-            while scheduler.room_for().is_some() {
-                scheduler.admit(&plan.tasks[..]);
-            }
-            while let Some(Order { task, step: own, devices, .. }) = scheduler.start_next(&|_, _| 0)
-            {
-                if own == last as u64 {
-                    spans[task].0 = now;
-                }
-                running.push((task, own, costs[task].in_step(step).seconds));
-                change(task, 1.0, &mut bytes);
-                devices
-                    .iter()
-                    .for_each(|device| peaks[*device] = peaks[*device].max(bytes[*device]));
-            }
-            let first = (0..running.len()).min_by(|a, b| running[*a].2.total_cmp(&running[*b].2));
-            let Some(first) = first.filter(|_| !scheduler.is_done()) else {
-                scheduler.retire();
-                ends.push(now);
-                uses_left = users();
-                continue;
-            };
-            let slowdown =
-                self.slowdown(running.iter().map(|(task, ..)| costs[*task].in_step(step)));
-            let (task, own, left) = running.swap_remove(first);
-            running.iter_mut().for_each(|(.., seconds)| *seconds -= left);
-            now += left * slowdown;
-            if own == last as u64 {
-                spans[task].1 = now;
-            }
-            plan.tasks[task].devices.iter().for_each(|device| drop(scheduler.finish(*device)));
-            let Work::Node(node) = plan.tasks[task].work else { continue };
-            change(task, -1.0, &mut bytes);
-            for copy in plan.nodes[node].copies() {
-                uses_left[copy] = uses_left[copy].saturating_sub(1);
-                if let (0, Some(filled)) = (uses_left[copy], plan.task_of(Work::Reshard(copy))) {
-                    change(filled, -1.0, &mut bytes);
-                }
-            }
-        }
-        let origin = spans.iter().map(|span| span.0).fold(f64::MAX, f64::min);
-        let spans = spans.iter().map(|(start, end)| (start - origin, end - origin)).collect();
-        ((ends[last] - ends[last - timed]) / timed as f64, spans)
-    }
-
-    /// How much longer tasks take for sharing the machine's cores and its memory bandwidth.
-    fn slowdown<'a>(&self, running: impl Iterator<Item = &'a Cost>) -> f64 {
-        let Some(shared) = self.hardware.shared else { return 1.0 };
-        let (mut devices, mut bandwidth) = (0.0, 0.0);
-        for cost in running.filter(|cost| cost.seconds > 0.0) {
-            devices += cost.busy_seconds / cost.seconds;
-            bandwidth += cost.traffic / cost.seconds;
-        }
-        (devices / shared.full_speed_devices).max(bandwidth / shared.memory_bandwidth).max(1.0)
-    }
-}
-
-fn frozen_share(architecture: &Architecture) -> f64 {
-    let own = || architecture.tensors().iter().filter(|tensor| !tensor.is_adapter());
-    let len = |tensor: &Tensor| (tensor.rows * tensor.cols) as f64;
-    own().filter(|tensor| tensor.frozen).map(len).sum::<f64>() / own().map(len).sum::<f64>()
 }
 
 /// The devices of each stage.

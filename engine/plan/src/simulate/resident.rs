@@ -1,0 +1,78 @@
+//! The memory that stays taken between a step's tasks.
+
+use rollgraph_shape::{Architecture, Part, Tensor, Unit};
+
+use super::{Planner, Priced, stages};
+use crate::workload::Activity;
+use crate::{ModelCopy, Work};
+
+impl Planner {
+    /// What each device holds between tasks, and what encoders hold outside a CPU device's count.
+    pub(super) fn resident_bytes(&self, costs: &[Priced]) -> (Vec<f64>, f64) {
+        let (mut bytes, mut outside) = (vec![0.0; self.plan.devices], 0.0);
+        for (task, cost) in self.plan.tasks.iter().zip(costs) {
+            let index = match task.work {
+                Work::Node(index) => index,
+                Work::Reshard(copy) => {
+                    self.change(
+                        (task, cost.in_step(0), cost),
+                        f64::from(self.lasts(task)),
+                        &mut bytes,
+                    );
+                    let frozen =
+                        stages(&self.plan.copies[copy].site).zip(&cost.in_step(0).resident_bytes);
+                    for (devices, (frozen, _)) in frozen {
+                        let own =
+                            devices.iter().filter(|device| self.lender(copy, **device).is_none());
+                        own.for_each(|device| bytes[*device] += frozen);
+                    }
+                    continue;
+                }
+            };
+            let (node, resident) = (&self.plan.nodes[index], &cost.in_step(0).resident_bytes);
+            // A frozen second model has the tensors of the first.
+            let seconds = node.second_copy.iter().map(|copy| &self.plan.copies[*copy]);
+            for _ in seconds.filter(|copy| copy.source.is_none() && copy.users[0] == index) {
+                for (devices, (all, _)) in stages(&node.site).zip(resident) {
+                    devices.iter().for_each(|device| bytes[*device] += all);
+                }
+            }
+            let owns = node
+                .copy
+                .map(|copy| &self.plan.copies[copy])
+                .is_none_or(|copy| copy.source.is_none() && copy.users[0] == index);
+            if matches!(self.workload.nodes[index].activity, Activity::Encoder { .. })
+                && self.hardware.shared.is_some()
+            {
+                outside +=
+                    resident.iter().map(|stage| stage.0).sum::<f64>() * node.site.layout.dp as f64;
+            } else if owns {
+                for (devices, (all, idle)) in stages(&node.site).zip(resident) {
+                    let weights = if node.checked.optimizes { all - idle } else { *all };
+                    for device in devices {
+                        let lender = node.copy.and_then(|copy| self.lender(copy, *device));
+                        let lent = weights * lender.map_or(0.0, frozen_share);
+                        bytes[*device] += all - lent - if node.offload { *idle } else { 0.0 };
+                    }
+                }
+            }
+        }
+        (bytes, outside)
+    }
+
+    /// The model in whose memory on `device` the frozen tensors of `copy` lie, judged by one of them.
+    fn lender(&self, copy: usize, device: usize) -> Option<&Architecture> {
+        let ModelCopy { architecture, site, .. } = &self.plan.copies[copy];
+        self.plan.lenders(copy).next()?;
+        let layer = architecture.layers_of(site.layout, site.rank_of(device)?).start;
+        let mut tensors = architecture.used_by(Unit::Layer(layer));
+        let (tensor, ..) = tensors.find(|(_, part, _)| *part == Part::Up)?;
+        Some(&self.plan.copies[self.plan.lender(copy, tensor, device)?].architecture)
+    }
+}
+
+fn frozen_share(architecture: &Architecture) -> f64 {
+    let own = || architecture.tensors().iter().filter(|tensor| !tensor.is_adapter());
+    let len = |tensor: &Tensor| (tensor.rows * tensor.cols) as f64;
+    own().filter(|tensor| tensor.frozen).map(len).sum::<f64>() / own().map(len).sum::<f64>()
+}

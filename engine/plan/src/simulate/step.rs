@@ -1,0 +1,102 @@
+//! One step on a simulated clock.
+
+use super::{Planner, Priced, stages};
+use crate::cost::Cost;
+use crate::{Order, Scheduler, Work};
+
+/// Steps of equal cost gain nothing from running further ahead than this.
+const AHEAD_MAX: u64 = 2;
+
+impl Planner {
+    /// Runs one step from `bytes` on each device, raising `peaks`; or, where later steps run ahead,
+    /// the same step until it settles into a rhythm. Returns the seconds from one step's end to the
+    /// next, and each task's start and end.
+    pub(super) fn step(
+        &self,
+        costs: &[Priced],
+        step: usize,
+        mut bytes: Vec<f64>,
+        peaks: &mut [f64],
+    ) -> (f64, Vec<(f64, f64)>) {
+        let (plan, ahead) = (&self.plan, self.plan.pacing.max_staleness.min(AHEAD_MAX));
+        // They are there from early in the step to its end.
+        for (task, cost) in plan.tasks.iter().zip(costs) {
+            let Work::Node(node) = task.work else { continue };
+            let recorded = &cost.in_step(step).recorded_bytes;
+            for (devices, recorded) in stages(&plan.nodes[node].site).zip(recorded) {
+                devices.iter().for_each(|device| bytes[*device] += recorded);
+            }
+        }
+        let mut scheduler = Scheduler::new(1, plan.devices, ahead);
+        let users = || plan.copies.iter().map(|copy| copy.users.len()).collect::<Vec<_>>();
+        let (mut uses_left, mut ends) = (users(), vec![0.0]);
+        let (mut spans, mut now) = (vec![(0.0, 0.0); plan.tasks.len()], 0.0);
+        // The window fills, and then the steps that are timed go through it.
+        let timed = ahead as usize + 1;
+        let last = if ahead > 0 { 2 * timed } else { 1 };
+        // Each task under way, with its step and the seconds that it still needs at full speed.
+        let mut running: Vec<(usize, u64, f64)> = Vec::new();
+        let change = |task: usize, sign: f64, bytes: &mut [f64]| {
+            let (task, cost) = (&plan.tasks[task], &costs[task]);
+            self.change(
+                (task, cost.in_step(step), cost),
+                sign * f64::from(!self.lasts(task)),
+                bytes,
+            );
+        };
+        while ends.len() <= last {
+            while scheduler.room_for().is_some() {
+                scheduler.admit(&plan.tasks[..]);
+            }
+            while let Some(Order { task, step: own, devices, .. }) = scheduler.start_next(&|_, _| 0)
+            {
+                if own == last as u64 {
+                    spans[task].0 = now;
+                }
+                running.push((task, own, costs[task].in_step(step).seconds));
+                change(task, 1.0, &mut bytes);
+                devices
+                    .iter()
+                    .for_each(|device| peaks[*device] = peaks[*device].max(bytes[*device]));
+            }
+            let first = (0..running.len()).min_by(|a, b| running[*a].2.total_cmp(&running[*b].2));
+            let Some(first) = first.filter(|_| !scheduler.is_done()) else {
+                scheduler.retire();
+                ends.push(now);
+                uses_left = users();
+                continue;
+            };
+            let slowdown =
+                self.slowdown(running.iter().map(|(task, ..)| costs[*task].in_step(step)));
+            let (task, own, left) = running.swap_remove(first);
+            running.iter_mut().for_each(|(.., seconds)| *seconds -= left);
+            now += left * slowdown;
+            if own == last as u64 {
+                spans[task].1 = now;
+            }
+            plan.tasks[task].devices.iter().for_each(|device| drop(scheduler.finish(*device)));
+            let Work::Node(node) = plan.tasks[task].work else { continue };
+            change(task, -1.0, &mut bytes);
+            for copy in plan.nodes[node].copies() {
+                uses_left[copy] = uses_left[copy].saturating_sub(1);
+                if let (0, Some(filled)) = (uses_left[copy], plan.task_of(Work::Reshard(copy))) {
+                    change(filled, -1.0, &mut bytes);
+                }
+            }
+        }
+        let origin = spans.iter().map(|span| span.0).fold(f64::MAX, f64::min);
+        let spans = spans.iter().map(|(start, end)| (start - origin, end - origin)).collect();
+        ((ends[last] - ends[last - timed]) / timed as f64, spans)
+    }
+
+    /// How much longer tasks take for sharing the machine's cores and its memory bandwidth.
+    fn slowdown<'a>(&self, running: impl Iterator<Item = &'a Cost>) -> f64 {
+        let Some(shared) = self.hardware.shared else { return 1.0 };
+        let (mut devices, mut bandwidth) = (0.0, 0.0);
+        for cost in running.filter(|cost| cost.seconds > 0.0) {
+            devices += cost.busy_seconds / cost.seconds;
+            bandwidth += cost.traffic_bytes / cost.seconds;
+        }
+        (devices / shared.full_speed_devices).max(bandwidth / shared.memory_bandwidth).max(1.0)
+    }
+}

@@ -1,0 +1,80 @@
+//! Typed access to the keys of a `config.json`, with errors that name the key.
+
+use rollgraph_error::{Error, Result};
+use serde_json::Value;
+
+/// Far above any real model's size, and low enough that no product of two overflows.
+const SIZE_MAX: u64 = 1 << 26;
+const LAYERS_MAX: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Config<'a>(pub(crate) &'a Value);
+
+impl<'a> Config<'a> {
+    pub(crate) fn get(self, key: &str) -> Option<&'a Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    fn read<T>(
+        self,
+        key: &str,
+        what: &str,
+        parse: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.get(key).map(|value| parse(value).ok_or_else(|| self.malformed(key, what))).transpose()
+    }
+
+    pub(crate) fn text(self, key: &str) -> Result<Option<&'a str>> {
+        self.read(key, "a string", Value::as_str)
+    }
+
+    pub(crate) fn number(self, key: &str) -> Result<Option<f64>> {
+        self.read(key, "a number, 0 or more", |value| {
+            value.as_f64().filter(|number| *number >= 0.0)
+        })
+    }
+
+    pub(crate) fn flag(self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default))
+    }
+
+    pub(crate) fn size_or(self, key: &str, default: usize) -> Result<usize> {
+        if self.get(key).is_some() { self.size(key) } else { Ok(default) }
+    }
+
+    pub(crate) fn size(self, key: &str) -> Result<usize> {
+        let size =
+            self.get(key).and_then(Value::as_u64).filter(|size| (1..=SIZE_MAX).contains(size));
+        let what = format!("a whole number from 1 to {SIZE_MAX}");
+        size.map(|size| size as usize).ok_or_else(|| self.malformed(key, &what))
+    }
+
+    pub(crate) fn layers(self, key: &str) -> Result<usize> {
+        let layers = Some(self.size(key)?).filter(|layers| *layers <= LAYERS_MAX);
+        layers.ok_or_else(|| self.malformed(key, &format!("at most {LAYERS_MAX}")))
+    }
+
+    pub(crate) fn require(self, key: &str, supported: &[&str]) -> Result<()> {
+        match self.text(key)? {
+            Some(value) if !supported.contains(&value) => {
+                Err(self.unsupported(key).hint(format!("supported: {}", supported.join(", "))))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn refuse_if_set(self, keys: &[&str]) -> Result<()> {
+        let is_set =
+            |value: &Value| *value != false && value.as_object().is_none_or(|o| !o.is_empty());
+        let set = keys.iter().find(|key| self.get(key).is_some_and(is_set));
+        set.map_or(Ok(()), |key| Err(self.unsupported(key)))
+    }
+
+    pub(crate) fn unsupported(self, key: &str) -> Error {
+        Error::input(format!("`{key}` = {} in config.json is not supported", self.0[key]))
+    }
+
+    pub(crate) fn malformed(self, key: &str, what: &str) -> Error {
+        Error::input(format!("`{key}` in config.json is {}, but must be {what}", self.0[key]))
+    }
+}
