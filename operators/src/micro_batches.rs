@@ -36,7 +36,8 @@ pub(crate) fn fitting(
     let footprint = Footprint::new(context.weights()?.architecture(), layout);
     let lengths = Vec::from_iter(prompts.iter().map(|prompt| lengths(&groups[*prompt])));
     let budget = context.args().integer(KEY)?;
-    Ok(fitting_budget(&lengths, budget, (footprint, layout.pp), context.room_bytes()))
+    let room = context.room_bytes().saturating_sub(context.weights()?.recorded_bytes());
+    Ok(fitting_budget(&lengths, budget, (footprint, layout.pp), room))
 }
 
 fn lengths(group: &[Sequence]) -> Lengths {

@@ -26,14 +26,24 @@ fn ids(values: &[Value]) -> Vec<u32> {
     values.iter().map(|id| id.as_u64().unwrap() as u32).collect()
 }
 
+/// A run whose trainer takes nothing from the sampler.
+fn recomputed(case: &Case) -> crate::run::Run {
+    let run = case.on(1, "default = { group = 'all', recompute = true }").unwrap();
+    assert_eq!(run.metric("memory/reused"), 0.0);
+    run
+}
+
 #[test]
 fn only_drawn_tokens_are_trained_on_and_they_stay_as_drawn() {
     let case = Case::new("agent_grpo", echo).set("prompts_per_step=3 max_turn_tokens=12");
     let (run, tokenizer) =
-        (case.run(), Pretrained::open(&case.model).unwrap().tokenizer().unwrap());
+        (recomputed(&case), Pretrained::open(&case.model).unwrap().tokenizer().unwrap());
     // The trainer, which reads whole episodes, agrees with the sampler, which kept its cache.
     assert_eq!(run.metric("logprob_gap"), 0.0);
     assert!(run.metric("grad_norm") > 0.0);
+    let reusing = case.run();
+    assert_eq!(reusing.metric("memory/reused"), 1.0);
+    assert_eq!(reusing.metric("grad_norm"), run.metric("grad_norm"));
     let mut would_change = 0;
     for episode in &run.rollouts {
         for turn in turns(episode, "assistant") {
@@ -108,7 +118,7 @@ fn a_slow_episode_holds_up_no_other() {
 fn an_episode_of_forty_turns() {
     let mut case = Case::new("agent_grpo", endless).set("max_turns=40 max_turn_tokens=2");
     case.model = repository("tests/fixtures/models/gpt2");
-    let run = case.run();
+    let run = recomputed(&case);
     assert_eq!(run.column("reward"), [40.0; 4]);
     assert_eq!((run.metric("turns"), run.metric("logprob_gap")), (40.0, 0.0));
     assert_eq!(run.metric("cut_off"), 1.0);

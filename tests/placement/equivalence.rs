@@ -108,16 +108,17 @@ fn replies_that_end_at_different_times_are_sampled_alike() {
 #[test]
 fn the_sampler_and_the_trainer_agree_exactly_under_dp_and_pp() {
     let placements = [
-        (3, "colocated"),
+        (3, "update = { recompute = true }"),
         (2, "split"),
-        (3, r#"default = { group = "all", pp = 3 }"#),
+        (3, r#"default = { group = "all", pp = 3, recompute = true }"#),
         (4, "generate = { pp = 4 }\nupdate = { zero = 3 }"),
         (4, "update = { pp = 2, zero = 1 }"),
     ];
     for (found, (_, nodes)) in
         check(|| Case::new("grpo", "llama"), &placements).iter().zip(placements)
     {
-        assert_eq!(found.metric("logprob_gap"), [0.0; STEPS as usize], "{nodes}");
+        let [gap, reused] = ["logprob_gap", "memory/reused"].map(|name| found.metric(name));
+        assert_eq!([gap, reused], [[0.0; STEPS as usize]; 2], "{nodes}");
     }
 }
 

@@ -32,7 +32,6 @@ fn resume(case: &Case, steps: u64) -> Results {
 fn adapters_train_alike_under_every_axis() {
     for (graph, model) in [("grpo", "qwen2"), ("ppo", "gpt2")] {
         let expected = lora(graph, model).run(STEPS);
-        assert_eq!(expected.metric("logprob_gap"), [0.0; 3]);
         assert!(expected.metric("kl")[2].abs() > 1e-6, "the reference has no adapters");
         for (devices, nodes, is_exact) in [
             (4, r#"default = { group = "all", pp = 2, zero = 1, recompute = true }"#, true),

@@ -22,7 +22,7 @@ pub type HostValues = Box<dyn DerefMut<Target = [f32]> + Send + Sync>;
 pub trait Driver: Send + Sync {
     /// The GPU's name and size.
     fn describe(&self) -> String;
-    /// The size of its memory.
+    /// Its memory that was free when it was opened.
     fn memory_bytes(&self) -> usize;
     /// Waits for all the work so far.
     fn finish(&self) -> Result<()>;

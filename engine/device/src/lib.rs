@@ -55,7 +55,7 @@ pub trait Device: Send + Sync {
     fn describe(&self) -> String;
     /// Whether its buffers are in the host's memory.
     fn is_host(&self) -> bool;
-    /// The size of its memory, unless that is the host's.
+    /// The memory that it may take, unless that is the host's.
     fn own_bytes(&self) -> Option<usize>;
     /// Waits for all that is queued.
     fn finish(&self) -> Result<()>;

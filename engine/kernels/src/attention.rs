@@ -14,6 +14,8 @@ use crate::{Cpu, Mat, Precision};
 pub const PAGE_TOKENS: usize = 64;
 /// Queries whose scores are held at once, which keeps memory linear in length.
 const TILE_TOKENS: usize = 24;
+/// The most decoded tokens that read their prompt together.
+const TILE_REPLIES: usize = 8;
 
 /// The attention heads on one device.
 #[derive(Clone, Copy, Debug)]
@@ -145,54 +147,101 @@ impl Cpu {
     ) {
         let width = heads.kv * heads.group * heads.dim;
         assert!(pages.iter().all(|page| page.is_empty() || page.len() == heads.page_len()));
-        let mut rest = out;
-        let mut tiles = Vec::new();
-        for run in runs {
-            for tokens in blocks(run.rows.len(), TILE_TOKENS) {
-                let out = rest.split_off_mut(..tokens.len() * width).expect("runs fit the batch");
-                let q = &q[(run.rows.start + tokens.start) * width..][..out.len()];
-                tiles.push((run, run.first_position() + tokens.start, q, out));
-            }
+        let (mut rest, mut tiles) = (out, Vec::new());
+        for queries in self.tiles(runs) {
+            let tokens: usize = queries.iter().map(|own| own.tokens.len()).sum();
+            let out = rest.split_off_mut(..tokens * width).expect("runs fit the batch");
+            let first = queries[0].run.rows.start + queries[0].tokens.start;
+            tiles.push((queries, &q[first * width..][..out.len()], out));
         }
         let tiler = Tiler::new(self.simd, Precision::F32);
-        self.pool.each(tiles.into_iter(), |(run, position, q, out)| {
+        self.pool.each(tiles.into_iter(), |(queries, q, out)| {
             SCRATCH.with_borrow_mut(|scratch| {
                 self.simd.vectorize(
                     #[inline(always)]
-                    || attend_tile(&tiler, heads, run, position, q, pages, out, scratch),
+                    || attend_tile((&tiler, heads), &queries, (q, pages), out, scratch),
                 );
             });
         });
     }
+
+    /// Cuts the rows into tiles: part of one run, or the single tokens of several that begin alike.
+    fn tiles<'a>(&self, runs: &'a [Run]) -> Vec<Vec<Queries<'a>>> {
+        let together = (runs.len() / (2 * self.pool.threads())).clamp(1, TILE_REPLIES);
+        let are_alike = |a: &Run, b: &Run| {
+            a.rows.len() == 1 && b.rows.len() == 1 && a.context[0] == b.context[0]
+        };
+        let mut tiles = Vec::new();
+        for runs in runs.chunk_by(are_alike).flat_map(|alike| alike.chunks(together)) {
+            for tokens in blocks(runs[0].rows.len(), TILE_TOKENS) {
+                let of = |run: &'a Run| {
+                    let position = run.first_position() + tokens.start;
+                    Queries { run, tokens: tokens.clone(), position }
+                };
+                tiles.push(runs.iter().map(of).collect());
+            }
+        }
+        tiles
+    }
+}
+
+/// Consecutive tokens of a run.
+struct Queries<'a> {
+    run: &'a Run,
+    /// Counted within the run.
+    tokens: Range<usize>,
+    /// That of the first one in its sequence.
+    position: usize,
+}
+
+/// Some rows of a tile, and the first `len` tokens of a page, which start at `position`.
+struct Meeting {
+    rows: Range<usize>,
+    page: usize,
+    position: usize,
+    len: usize,
+}
+
+/// The pages that the rows of a tile see, in order. Those that all its runs list are met once.
+fn meetings(heads: Heads, tile: &[Queries]) -> Vec<Meeting> {
+    let (first, each) = (tile[0].run, tile[0].tokens.len() * heads.group);
+    let common = |own: &Queries| {
+        own.run.context.iter().zip(&first.context).take_while(|(a, b)| a == b).count()
+    };
+    let (shared, mut meetings) = (tile.iter().map(common).min().unwrap_or(0), Vec::new());
+    let mut meet = |queries: &[Queries], rows: Range<usize>, pages: Range<usize>| {
+        let start = queries.iter().map(|own| heads.visible(own.position).start).min().unwrap_or(0);
+        let end = queries.iter().map(|own| own.position + own.tokens.len()).max().unwrap_or(0);
+        for (page, held) in queries[0].run.pages().take(pages.end).skip(pages.start) {
+            assert!(held.len() <= PAGE_TOKENS);
+            if held.end > start && held.start < end {
+                let (position, len) = (held.start, held.end.min(end) - held.start);
+                meetings.push(Meeting { rows: rows.clone(), page, position, len });
+            }
+        }
+    };
+    meet(tile, 0..tile.len() * each, 0..shared);
+    for at in 0..tile.len() {
+        meet(&tile[at..=at], at * each..(at + 1) * each, shared..usize::MAX);
+    }
+    meetings
 }
 
 #[inline(always)]
-#[allow(clippy::too_many_arguments)]
 fn attend_tile(
-    tiler: &Tiler,
-    heads: Heads,
-    run: &Run,
-    position: usize,
-    q: &[f32],
-    pages: &[&mut [f32]],
+    (tiler, heads): (&Tiler, Heads),
+    tile: &[Queries],
+    (q, pages): (&[f32], &[&mut [f32]]),
     out: &mut [f32],
     [queries, scores, mixed]: &mut [Vec<f32>; 3],
 ) {
-    let (dim, group_width) = (heads.dim, heads.group * heads.dim);
-    let tokens = q.len() / (heads.kv * group_width);
-    let (rows, seen) = (tokens * heads.group, heads.visible(position).start..position + tokens);
+    let (dim, group_width, tokens) = (heads.dim, heads.group * heads.dim, tile[0].tokens.len());
+    let (each, meetings) = (tokens * heads.group, meetings(heads, tile));
     // Room for whole vectors past the last score. Each page's excess is overwritten by the next.
-    let width = seen.end + tiler.lanes;
+    let width = tile.iter().map(|own| own.position).max().unwrap_or(0) + tokens + tiler.lanes;
+    let rows = tile.len() * each;
     let (queries, mixed) = (aligned(queries, rows * dim), aligned(mixed, rows * dim));
     let scores = aligned(scores, rows * width);
-    let spans = || {
-        let in_sight =
-            |(_, held): &(usize, Range<usize>)| held.end > seen.start && held.start < seen.end;
-        run.pages().filter(in_sight).map(|(page, held)| {
-            assert!(held.len() <= PAGE_TOKENS);
-            (&pages[page][..heads.page_len()], held.start, held.end.min(seen.end) - held.start)
-        })
-    };
     let scale = heads.scale();
     for head in 0..heads.kv {
         let of_head = |token: usize| (token * heads.kv + head) * group_width;
@@ -201,40 +250,51 @@ fn attend_tile(
                 *query = q * scale;
             }
         }
-        let block = Tile {
-            rows,
-            cols: dim,
-            depth: dim,
-            p: queries.as_ptr(),
-            p_stride: dim,
-            q: std::ptr::null(),
-            q_stride: PAGE_TOKENS,
-            c: mixed.as_mut_ptr(),
-            c_stride: dim,
-            resume: false,
-            ahead: Ahead::NONE,
-        };
-        for (page, start, len) in spans() {
+        for Meeting { rows, page, position, len } in &meetings {
+            let page = &pages[*page][..heads.page_len()];
             let (keys, values) =
                 (&page[heads.keys_start(head)..], &page[heads.values_start(head)..]);
             if tokens == 1 {
                 // Decoding reads each line once, from memory, in an order that is hard to predict.
                 for row in keys.chunks(PAGE_TOKENS).take(dim) {
-                    row[..len].iter().step_by(16).for_each(|line| prefetch(line));
+                    row[..*len].iter().step_by(16).for_each(|line| prefetch(line));
                 }
                 values[..len * dim].iter().step_by(16).for_each(|line| prefetch(line));
             }
-            let (cols, c) = (len.next_multiple_of(tiler.lanes), scores[start..].as_mut_ptr());
-            // SAFETY: a row of keys is a whole number of vectors, and `width` leaves room for them.
-            unsafe {
-                tiler.run(Tile { cols, q: keys.as_ptr(), c, c_stride: width, ..block }, tiler.cols)
+            let block = Tile {
+                rows: rows.len(),
+                cols: len.next_multiple_of(tiler.lanes),
+                depth: dim,
+                p: queries[rows.start * dim..].as_ptr(),
+                p_stride: dim,
+                q: keys.as_ptr(),
+                q_stride: PAGE_TOKENS,
+                c: scores[rows.start * width + position..].as_mut_ptr(),
+                c_stride: width,
+                resume: false,
+                ahead: Ahead::NONE,
             };
+            // SAFETY: a row of keys is a whole number of vectors, and `width` leaves room for them.
+            unsafe { tiler.run(block, tiler.cols) };
         }
-        heads.weigh(scores, width, position);
-        for (index, (page, start, len)) in spans().enumerate() {
-            let (p, q) = (scores[start..].as_ptr(), page[heads.values_start(head)..].as_ptr());
-            let resume = index > 0;
-            let block = Tile { depth: len, p, p_stride: width, q, q_stride: dim, resume, ..block };
+        for (own, scores) in tile.iter().zip(scores.chunks_exact_mut(each * width)) {
+            heads.weigh(scores, width, own.position);
+        }
+        mixed.fill(0.0);
+        for Meeting { rows, page, position, len } in &meetings {
+            let block = Tile {
+                rows: rows.len(),
+                cols: dim,
+                depth: *len,
+                p: scores[rows.start * width + position..].as_ptr(),
+                p_stride: width,
+                q: pages[*page][heads.values_start(head)..].as_ptr(),
+                q_stride: dim,
+                c: mixed[rows.start * dim..].as_mut_ptr(),
+                c_stride: dim,
+                resume: true,
+                ahead: Ahead::NONE,
+            };
             // SAFETY: `len` rows of values are in the page, with keys behind them to overrun into.
             unsafe { tiler.run(block, tiler.cols) };
         }

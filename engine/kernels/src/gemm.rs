@@ -89,7 +89,8 @@ impl Product<'_> {
             for (layer, (w, _)) in self.layers.iter().enumerate() {
                 let mut first = 0;
                 while first < w.rows {
-                    let share = if threads == 1 { cells_left } else { cells_left / (2 * threads) };
+                    let share =
+                        if threads == 1 { cells_left } else { 2 * cells_left / (3 * threads) };
                     let rows = (share / tokens.len()).max(rows_min);
                     let end = w.rows.min(first + rows.next_multiple_of(STRIP_ROWS / 2));
                     cells_left -= (end - first) * tokens.len();

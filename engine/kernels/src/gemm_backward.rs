@@ -12,9 +12,9 @@ use crate::tile::{Ahead, Tile, Tiler, prefetch};
 use crate::{Cpu, Mat, MatMut, Precision, Simd};
 
 /// Words that are summed before results are stored, to be resumed later.
-const BLOCK_DEPTH: usize = 384;
+const BLOCK_DEPTH: usize = 576;
 /// The most and the fewest rows of a band: whole tiles at every level.
-const BAND_ROWS: [usize; 2] = [144, 24];
+const BAND_ROWS: [usize; 2] = [96, 24];
 /// Words that are packed at once, sized for a level-3 cache.
 const PACKED_WORDS: usize = 1 << 20;
 /// Lanes that one task packs: whole panels at every level.
@@ -151,7 +151,7 @@ impl<'a> Product<'a> {
         let width = even_parts(lanes, lanes.div_ceil(across).max(1), self.tiler.cols);
         let (mut bands, mut first) = (Vec::new(), 0);
         while first < rows {
-            let share = if threads == 1 { most } else { (rows - first) / (2 * threads) };
+            let share = if threads == 1 { most } else { 2 * (rows - first) / (3 * threads) };
             let end = rows.min(first + share.clamp(fewest, most).next_multiple_of(fewest));
             bands.extend(blocks(lanes, width).map(|cols| (first..end, cols)));
             first = end;

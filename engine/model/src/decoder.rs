@@ -1,6 +1,6 @@
 //! Continuous batching, a pass at a time: waiting prompts join the batch as replies are taken.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub struct Decoder {
     ends_turn: Option<Box<EndsTurn>>,
     positions: usize,
     cache: KvCache,
-    flights: HashMap<usize, Flight>,
+    flights: BTreeMap<usize, Flight>,
     /// As many independent lanes as stages keep the whole pipeline busy.
     lanes: Vec<Lane>,
     next_lane: usize,
@@ -86,7 +86,7 @@ impl Decoder {
             ends_turn: None,
             positions: architecture.positions,
             cache: KvCache::lasting(mesh, architecture),
-            flights: HashMap::new(),
+            flights: BTreeMap::new(),
             lanes: (0..mesh.layout.pp).map(|_| Lane::default()).collect(),
             next_lane: 0,
             requests_added: 0,
@@ -244,6 +244,7 @@ impl Decoder {
 
     /// Puts a prompt into `batch`, less the beginning that it has in common with one in the cache.
     fn admit(&mut self, ids: Vec<u32>, version: u64, batch: &mut Batch) -> Prompt {
+        // In a fixed order, since every rank must choose the same pages.
         let cached = self.flights.values().map(|flight| &flight.prompt);
         // The last token needs a row for its logits.
         let common = |other: &Prompt| {

@@ -66,8 +66,7 @@ pub fn accumulate_gradients(
     room_bytes: usize,
     mut loss: impl FnMut(usize, &Scores) -> Result<Scores>,
 ) -> Result<(usize, usize)> {
-    let recording = weights.recording();
-    let recorded_bytes = recording.as_ref().map_or(0, Recording::bytes);
+    let (recorded_bytes, recording) = (weights.recorded_bytes(), weights.recording());
     let mut trainer = Trainer {
         stage: Stage { mesh, weights },
         recording: recording.as_ref(),

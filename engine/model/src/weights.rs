@@ -82,6 +82,11 @@ impl Weights {
         self.recording().get_or_insert_with(|| Recording::new(footprint, room_bytes));
     }
 
+    /// The most that they take on any rank of the replica.
+    pub fn recorded_bytes(&self) -> usize {
+        self.recording().as_ref().map_or(0, Recording::bytes)
+    }
+
     /// Ends that, and frees them.
     pub fn forget(&mut self) {
         *self.recording() = None;

@@ -22,7 +22,8 @@ pub(super) struct Context {
     context: cu::CUcontext,
     /// 90 for compute capability 9.0.
     pub(super) architecture: i32,
-    pub(super) bytes: usize,
+    /// When it was opened.
+    pub(super) free_bytes: usize,
     pub(super) description: String,
     /// Pinned buffers that are not in use, by length. Pinning is slow, and every step needs the same.
     idle: Mutex<HashMap<usize, Vec<NonNull<f32>>>>,
@@ -82,7 +83,6 @@ impl Context {
             check("cuDeviceGet", cu::cuDeviceGet(&mut device, ordinal as i32))?;
             check("cuDeviceGetAttribute", cu::cuDeviceGetAttribute(&mut major, MAJOR, device))?;
             check("cuDeviceGetAttribute", cu::cuDeviceGetAttribute(&mut minor, MINOR, device))?;
-            check("cuDeviceTotalMem", cu::cuDeviceTotalMem_v2(&mut bytes, device))?;
             check("cuDeviceGetName", cu::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
@@ -96,12 +96,18 @@ impl Context {
         let mut context = null_mut();
         // SAFETY: it writes the handle.
         check("opening the GPU", unsafe { cu::cuDevicePrimaryCtxRetain(&mut context, device) })?;
+        let mut free_bytes = 0;
+        // SAFETY: the context is retained, and the query writes only what it is given.
+        unsafe {
+            check("cuCtxSetCurrent", cu::cuCtxSetCurrent(context))?;
+            check("cuMemGetInfo", cu::cuMemGetInfo_v2(&mut free_bytes, &mut bytes))?;
+        }
         let description = format!("{name}, sm_{architecture}, {} GiB", bytes >> 30);
         Ok(Arc::new(Self {
             device,
             context,
             architecture,
-            bytes,
+            free_bytes,
             description,
             idle: Mutex::default(),
         }))

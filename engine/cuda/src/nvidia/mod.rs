@@ -170,7 +170,7 @@ impl Driver for Nvidia {
     }
 
     fn memory_bytes(&self) -> usize {
-        self.context.bytes
+        self.context.free_bytes
     }
 
     fn finish(&self) -> Result<()> {
