@@ -53,6 +53,7 @@ impl Device for Cpu {
     }
 
     fn logits_at_once(&self) -> usize {
+        // The planner counts on this.
         24 << 20
     }
 

@@ -193,6 +193,13 @@ impl dyn Device + '_ {
         buffer
     }
 
+    /// A scratch buffer of zeros.
+    pub fn cleared(&self, len: usize) -> Buffer {
+        let mut buffer = self.scratch(len);
+        self.clear(&mut buffer, 0..len);
+        buffer
+    }
+
     /// A lasting buffer of what `fill` makes of `len` zeros on the host.
     pub fn filled<E>(
         &self,

@@ -10,7 +10,7 @@ use crate::pack::{aligned, transpose};
 use crate::tile::{Ahead, Tile, Tiler, prefetch};
 use crate::{Cpu, Mat, Precision};
 
-/// Tokens in a page.
+/// Tokens in a page. The planner and the GPU's kernels count on this.
 pub const PAGE_TOKENS: usize = 64;
 /// Queries whose scores are held at once, which keeps memory linear in length.
 const TILE_TOKENS: usize = 24;

@@ -12,7 +12,7 @@ use crate::tile::{Ahead, Tile, Tiler, prefetch};
 use crate::{Cpu, Mat, MatMut, Precision, Simd};
 
 /// Words that are summed before results are stored, to be resumed later.
-const BLOCK_DEPTH: usize = 576;
+const DEPTH_WORDS: usize = 576;
 /// The most and the fewest rows of a band: whole tiles at every level.
 const BAND_ROWS: [usize; 2] = [96, 24];
 /// Words that are packed at once, sized for a level-3 cache.
@@ -110,9 +110,9 @@ impl<'a> Product<'a> {
 
     /// The blocks of depth, in the sets that are packed at once.
     fn rounds(&self) -> Vec<Vec<Range<usize>>> {
-        let size = even_parts(self.q.depth(), BLOCK_DEPTH * self.precision.values_per_word(), 16);
+        let size = even_parts(self.q.depth(), DEPTH_WORDS * self.precision.values_per_word(), 16);
         let all = Vec::from_iter(blocks(self.q.depth(), size));
-        let together = PACKED_WORDS / (BLOCK_DEPTH * self.padded_lanes().max(1));
+        let together = PACKED_WORDS / (DEPTH_WORDS * self.padded_lanes().max(1));
         all.chunks(together.max(1)).map(Vec::from).collect()
     }
 
@@ -171,7 +171,7 @@ impl<'a> Product<'a> {
                 let source = source.words(simd, self.precision, words);
                 let band = aligned(band, rows.len() * depth_words);
                 // Rows that lie far apart would compete for the same few lines of the caches.
-                let left = if source.along_rows && source.mat.stride <= BLOCK_DEPTH {
+                let left = if source.along_rows && source.mat.stride <= DEPTH_WORDS {
                     source.mat
                 } else {
                     match source.along_rows {

@@ -180,6 +180,9 @@ pub(crate) unsafe fn transpose_to(simd: Simd, from: Mat, out: *mut f32, stride: 
 }
 
 /// Transposes every whole block of 8 × 8.
+///
+/// # Safety
+/// As for [`transpose_to`], and AVX2 must be present.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn transpose_blocks(from: Mat, out: *mut f32, stride: usize) {

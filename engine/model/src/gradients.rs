@@ -51,8 +51,7 @@ impl Gradients {
         for (index, part, tensor) in architecture.used_by(unit) {
             let kept = rest.find(|(at, _)| *at == index).and_then(|(_, kept)| kept.as_mut());
             let Some(kept) = kept.filter(|kept| !kept.frozen) else { continue };
-            let mut full = (mesh.layout.zero >= 2).then(|| mesh.device.scratch(kept.region.len()));
-            full.iter_mut().for_each(|full| mesh.device.clear(full, 0..kept.region.len()));
+            let full = (mesh.layout.zero >= 2).then(|| mesh.device.cleared(kept.region.len()));
             entries.push(Entry { part, form: tensor.form, kept, full });
         }
         let mut gradients = UnitGradients(entries);

@@ -152,8 +152,7 @@ impl Stage<'_> {
             if let Head::Scalars { .. } = architecture.head {
                 d = project_back(normed.view(), &mesh.device.upload(&dscores.value));
             } else {
-                d = mesh.device.scratch(normed.len());
-                mesh.device.clear(&mut d, 0..normed.len());
+                d = mesh.device.cleared(normed.len());
                 let mut kept = logits.into_iter();
                 for chunk in self.chunks(packed) {
                     let live = Vec::from_iter(chunk.iter().copied().filter(|at| matter[*at]));

@@ -17,18 +17,14 @@ use crate::{Mesh, Optimizer, Scores, Sequence, Weights};
 
 /// The scores of every response token, in order. They appear on the last stage; others get none.
 pub fn score(mesh: &Mesh, weights: &Weights, micro_batches: &[Vec<Sequence>]) -> Result<Scores> {
-    let stage = Stage { mesh, weights };
     let mut all = Scores::default();
-    for sequences in in_step(mesh, micro_batches, 3)? {
-        let mut cache = KvCache::transient(mesh, stage.architecture());
-        let packed = Packed::new(sequences, &mut cache);
-        if let Some(hidden) = stage.infer(&packed.batch, &mut cache)? {
-            let (scores, _) = stage.head(hidden, &packed, Logits::Computed)?;
-            all.logprob.extend(scores.logprob);
-            all.entropy.extend(scores.entropy);
-            all.value.extend(scores.value);
-        }
-    }
+    infer_each(Stage { mesh, weights }, micro_batches, |stage, packed, hidden| {
+        let (scores, _) = stage.head(hidden, packed, Logits::Computed)?;
+        all.logprob.extend(scores.logprob);
+        all.entropy.extend(scores.entropy);
+        all.value.extend(scores.value);
+        Ok(())
+    })?;
     Ok(all)
 }
 
@@ -38,16 +34,30 @@ pub fn hidden_states(
     weights: &Weights,
     micro_batches: &[Vec<Sequence>],
 ) -> Result<Vec<f32>> {
-    let (stage, mut all) = (Stage { mesh, weights }, Vec::new());
-    for sequences in in_step(mesh, micro_batches, 3)? {
-        let mut cache = KvCache::transient(mesh, stage.architecture());
+    let mut all = Vec::new();
+    infer_each(Stage { mesh, weights }, micro_batches, |stage, _, hidden| {
+        let normed = stage.modules(Unit::Output)?.norm(Part::FinalNorm, &hidden);
+        all.extend_from_slice(&mesh.device.read(normed.view())?);
+        Ok(())
+    })?;
+    Ok(all)
+}
+
+/// On the last stage, gives `read` the hidden states of each micro-batch's outputs.
+fn infer_each(
+    stage: Stage,
+    micro_batches: &[Vec<Sequence>],
+    mut read: impl FnMut(Stage, &Packed, Buffer) -> Result<()>,
+) -> Result<()> {
+    let gathers_weights = stage.mesh.layout.zero == 3;
+    for sequences in in_step(stage.mesh, micro_batches, gathers_weights)? {
+        let mut cache = KvCache::transient(stage.mesh, stage.architecture());
         let packed = Packed::new(sequences, &mut cache);
         if let Some(hidden) = stage.infer(&packed.batch, &mut cache)? {
-            let normed = stage.modules(Unit::Output)?.norm(Part::FinalNorm, &hidden);
-            all.extend_from_slice(&mesh.device.read(normed.view())?);
+            read(stage, &packed, hidden)?;
         }
     }
-    Ok(all)
+    Ok(())
 }
 
 /// Adds the gradient of a loss to the optimizer's. On the last stage, `loss` gets each micro-batch's
@@ -75,7 +85,8 @@ pub fn accumulate_gradients(
         gradients: &mut optimizer.gradients,
         pipe: Pipe::new(mesh),
     };
-    let mut waiting = in_step(mesh, micro_batches, 2)?.enumerate();
+    let scatters_gradients = mesh.layout.zero >= 2;
+    let mut waiting = in_step(mesh, micro_batches, scatters_gradients)?.enumerate();
     let (mut in_flight, mut reused, mut rows) = (VecDeque::new(), 0, 0);
     loop {
         for (index, sequences) in
@@ -185,8 +196,7 @@ impl<'a> Trainer<'a> {
     /// The gradient of all `len` rows, given that of the outputs, which are at `rows`.
     fn spread(&self, doutputs: &Buffer, rows: &[Option<usize>], len: usize) -> Buffer {
         let (device, hidden) = (self.stage.mesh.device, self.stage.architecture().hidden);
-        let mut d = device.scratch(len * hidden);
-        device.clear(&mut d, 0..len * hidden);
+        let mut d = device.cleared(len * hidden);
         device.scatter_add(doutputs.matrix(hidden), rows, &mut d);
         d
     }
@@ -204,14 +214,13 @@ fn that_matter<'a>(sequences: &[Sequence<'a>], slopes: &Scores) -> Vec<Sequence<
     sequences.iter().map(shorten).collect()
 }
 
-/// From ZeRO stage `zero` on, replicas exchange tensors within each pass, so those with fewer
-/// micro-batches run empty ones.
+/// Where replicas `exchange` tensors within each pass, those with fewer micro-batches run empty ones.
 fn in_step<'a>(
     mesh: &Mesh,
     micro_batches: &'a [Vec<Sequence<'a>>],
-    zero: u8,
+    exchange: bool,
 ) -> Result<impl Iterator<Item = &'a [Sequence<'a>]>> {
     let own = micro_batches.len();
-    let count = if mesh.layout.zero >= zero { mesh.dp.max(own as f64)? as usize } else { own };
+    let count = if exchange { mesh.dp.max(own as f64)? as usize } else { own };
     Ok((0..count).map(|index| micro_batches.get(index).map_or(&[][..], Vec::as_slice)))
 }

@@ -1,6 +1,6 @@
 //! The seconds and bytes of one pass through one stage of a model.
 
-use rollgraph_shape::{Architecture, Head, Layout, Part, Rank, Region, Unit};
+use rollgraph_shape::{Architecture, Footprint, Head, Layout, Part, Rank, Region, Unit};
 
 use crate::Site;
 use crate::hardware::{Hardware, Link, look_up};
@@ -37,6 +37,7 @@ pub(crate) struct Sharded<'a> {
     layer_weights: f64,
     input_weights: f64,
     head_weights: f64,
+    saved_width: f64,
     /// Of the layers, the input and the head, the share that is not frozen.
     trained_shares: [f64; 3],
     /// The size of the optimizer's moments, beside those of 32 bits.
@@ -83,6 +84,7 @@ impl<'a> Sharded<'a> {
             layer_weights: weights(Unit::Layer(0), &|_| true),
             input_weights: weights(Unit::Input, &|_| true),
             head_weights: weights(Unit::Output, &|part| part == Part::Head),
+            saved_width: Footprint::new(architecture, layout).layer_values() as f64,
             trained_shares: [0, 1, 2].map(|unit| trained[unit] / all[unit]),
             moment_share: moments / (2.0 * trained.iter().sum::<f64>()).max(1.0),
             share: architecture.kv_heads_of(layout, first).len() as f64
@@ -144,10 +146,7 @@ impl<'a> Sharded<'a> {
 
     /// Values that the backward pass needs of one token in one layer.
     pub(crate) fn saved_width(&self) -> f64 {
-        let (Architecture { hidden, ffn, gpt2, .. }, (q, kv)) =
-            (self.architecture, self.attention_widths());
-        let ffn = ffn.div_ceil(self.layout.tp) * if *gpt2 { 1 } else { 2 };
-        (2 * hidden + ffn) as f64 + 2.0 * q + kv
+        self.saved_width
     }
 
     /// Logits for each output on one slice; none for a scalar head.

@@ -62,6 +62,11 @@ impl Footprint {
         }
     }
 
+    /// The values that the backward pass needs of one token in one layer.
+    pub fn layer_values(self) -> usize {
+        (self.input_bytes + self.rest_bytes) / size_of::<f32>()
+    }
+
     /// Everything.
     pub fn all(self) -> Kept {
         Kept { layers: self.layers, logits: true }
