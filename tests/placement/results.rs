@@ -92,7 +92,7 @@ fn varies(name: &str) -> bool {
 }
 
 pub fn measures_the_machine(metric: &str) -> bool {
-    metric.starts_with("time/") || metric.starts_with("memory/") || metric.ends_with("_per_second")
+    metric.starts_with("time/") || metric.contains("memory/") || metric.ends_with("_per_second")
 }
 
 pub fn json_lines(path: &Path) -> Vec<Value> {

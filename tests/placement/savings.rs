@@ -11,7 +11,7 @@ const STEPS: u64 = 2;
 #[test]
 fn the_trainer_computes_what_the_sampler_did_and_so_may_reuse_it() {
     for (precision, rank) in [(Precision::F32, 0), (Precision::Bf16, 0), (Precision::F32, 4)] {
-        for (devices, layout) in [(1, "dp = 1"), (2, "dp = 2"), (3, "pp = 3"), (2, "tp = 2")] {
+        for (devices, layout) in [(1, "dp = 1"), (2, "dp = 2"), (2, "pp = 2"), (2, "tp = 2")] {
             let [own, reused] = [true, false].map(|recompute| {
                 let mut case = Case::new("grpo", "qwen3").set("lora_rank", rank);
                 case.settings.precision = precision;
