@@ -1,4 +1,4 @@
-//! The two gradients of a linear layer, and the products of attention's.
+//! The two gradients of a linear layer.
 //!
 //! All threads pack one operand, once. Each then takes bands of the other, which stay in its
 //! level-2 cache while the packed panels go past.
@@ -45,21 +45,6 @@ impl Cpu {
             }
         });
     }
-}
-
-/// `c[i][j] (+)= Σ p[i][k] · q[j][k]` in f32, on the calling thread.
-pub(crate) fn multiply_here(simd: Simd, p: Operand, q: Operand, c: MatMut, add: bool) {
-    let product = Product::new((simd, Precision::F32), p, q, c, add);
-    SHARED.with_borrow_mut(|packed| {
-        for depths in product.rounds() {
-            product.parts(&depths, packed).into_iter().for_each(|(q, to)| product.pack(q, to));
-            let packed = aligned(packed, product.len(&depths));
-            for rows in blocks(p.lanes(), BAND_ROWS[0]) {
-                // SAFETY: no other thread has the result.
-                unsafe { product.run((rows, 0..q.lanes()), &depths, packed) };
-            }
-        }
-    });
 }
 
 thread_local! {

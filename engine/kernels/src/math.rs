@@ -71,13 +71,19 @@ pub(crate) fn max(values: &[f32]) -> f32 {
     most.iter().chain(rest).fold(f32::NEG_INFINITY, |most, value| larger(*value, most))
 }
 
+/// The weight of a score, beside that of the largest, which it trails by `-lead`.
+#[inline(always)]
+pub(crate) fn odds(lead: f32) -> f32 {
+    // Weights this small change no result, and their products would be slow subnormals.
+    if lead < -50.0 { 0.0 } else { exp(lead) }
+}
+
 /// Replaces scores by their softmax.
 #[inline(always)]
 pub(crate) fn softmax(scores: &mut [f32]) {
     let most = max(scores);
     for score in scores.iter_mut() {
-        // Weights this small change no result, and their products would be slow subnormals.
-        *score = if *score - most < -50.0 { 0.0 } else { exp(*score - most) };
+        *score = odds(*score - most);
     }
     let scale = 1.0 / sum(scores);
     for score in scores {

@@ -123,6 +123,28 @@ impl Tiler {
         }
     }
 
+    /// `c (+)= p · q`, where nothing is packed. `q` and `c` are rows of `cols`, and `q` must go on to a
+    /// whole number of vectors after the start of its last row.
+    pub(crate) fn multiply(&self, p: Mat, (q, cols): (&[f32], usize), c: &mut [f32], add: bool) {
+        let read = (p.cols - 1) * cols + cols.next_multiple_of(self.lanes);
+        assert!(read <= q.len() && c.len() == p.rows * cols, "shapes disagree");
+        let block = Tile {
+            rows: p.rows,
+            cols,
+            depth: p.cols,
+            p: p.data.as_ptr(),
+            p_stride: p.stride,
+            q: q.as_ptr(),
+            q_stride: cols,
+            c: c.as_mut_ptr(),
+            c_stride: cols,
+            resume: add,
+            ahead: Ahead::NONE,
+        };
+        // SAFETY: the shapes have been checked, and `c` is borrowed exclusively.
+        unsafe { self.run(block, self.cols) }
+    }
+
     /// As [`run`](Self::run) for packed panels, each of which meets every row before the next does.
     pub(crate) unsafe fn run_by_panels(&self, block: Tile) {
         let panel_words = self.cols * block.depth;
