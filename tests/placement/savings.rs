@@ -22,7 +22,9 @@ fn the_trainer_computes_what_the_sampler_did_and_so_may_reuse_it() {
                 .run(STEPS)
             });
             let what = format!("{layout} in {precision:?}");
-            assert_eq!(own.metric("logprob_gap"), [0.0; 2], "{what}");
+            // The sampler's softmax runs over whole rows, and the trainer's over each slice.
+            let bound = if layout == "tp = 2" { 2e-6 } else { 0.0 };
+            assert!(own.metric("logprob_gap").iter().all(|gap| *gap <= bound), "{what}");
             assert_eq!(
                 [own.metric("memory/reused"), reused.metric("memory/reused")],
                 [[0.0; 2], [1.0; 2]],
