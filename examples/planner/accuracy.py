@@ -29,13 +29,19 @@ WORKLOADS = {
     ),
     "dpo-gpt2-short": ("dpo", "pairs_per_step=24"),
 }
+# This model seldom earns the maths reward, and an update skips what has no gradient. So the same
+# workloads also run with a reward that varies.
+for name in ["grpo-smol-long", "ppo-smol-short"]:
+    words, sizes = WORKLOADS[name]
+    WORKLOADS[f"{name}-varied"] = (words.replace("--reward math", "--reward {reward}"), sizes)
+REWARD = f"python:{Path(__file__).resolve().parents[1] / 'reward.py'}"
 TENSOR_PARALLEL = '[groups]\nall = [0, 1]\n[nodes]\ndefault = { group = "all", tp = 2 }\n'
 
 
 def bench(rollgraph: str, data: str, workload: str, scratch: Path) -> list[dict[str, float]]:
     flags, params = WORKLOADS[workload]
     (scratch / "tp2.toml").write_text(TENSOR_PARALLEL)
-    command = [rollgraph, "bench", *(flag.format(data=data) for flag in flags.split())]
+    command = [rollgraph, "bench", *(flag.format(data=data, reward=REWARD) for flag in flags.split())]
     command += [f"--set={param}" for param in params.split()]
     command += [f"--placement={p}" for p in ["colocated", "split", scratch / "tp2.toml", "auto"]]
     command += ["--devices", "cpu:2", "--json", "--out", str(scratch / "bench")]
