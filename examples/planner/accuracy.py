@@ -41,7 +41,11 @@ TENSOR_PARALLEL = '[groups]\nall = [0, 1]\n[nodes]\ndefault = { group = "all", t
 def bench(rollgraph: str, data: str, workload: str, scratch: Path) -> list[dict[str, float]]:
     flags, params = WORKLOADS[workload]
     (scratch / "tp2.toml").write_text(TENSOR_PARALLEL)
-    command = [rollgraph, "bench", *(flag.format(data=data, reward=REWARD) for flag in flags.split())]
+    command = [
+        rollgraph,
+        "bench",
+        *(flag.format(data=data, reward=REWARD) for flag in flags.split()),
+    ]
     command += [f"--set={param}" for param in params.split()]
     command += [f"--placement={p}" for p in ["colocated", "split", scratch / "tp2.toml", "auto"]]
     command += ["--devices", "cpu:2", "--json", "--out", str(scratch / "bench")]
