@@ -1,5 +1,6 @@
 //! Episodes, environments and the methods that need them.
 
+mod calls;
 mod commands;
 mod episodes;
 mod methods;

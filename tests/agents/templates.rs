@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use rollgraph_environment::{AssistantMessage, MARKERS};
 use rollgraph_pretrained::{Pretrained, Tokenizer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -78,7 +79,13 @@ fn published_templates_agree_with_transformers() {
         let tools = case["tools"].as_array().unwrap();
         let (conversation, mut ids) = tokenizer.converse(&case["prompt"], "", "", tools).unwrap();
         let turns: Vec<(Vec<u32>, Vec<_>)> = serde_json::from_value(case["turns"].clone()).unwrap();
-        for (turn, observations) in turns {
+        for ((turn, observations), city) in turns.into_iter().zip(["Oslo", "Tromsø"]) {
+            let text = tokenizer.decode_keeping(&turn, MARKERS).unwrap();
+            let message = AssistantMessage::parse(&text, tools);
+            if !tools.is_empty() {
+                let due = json!(["", [["weather", {"city": city}]]]);
+                assert_eq!(json!([message.content, message.tool_calls]), due, "{text}");
+            }
             ids.extend([turn.clone(), conversation.after(&turn, &observations).unwrap()].concat());
         }
         if case["ids"] != json!(ids) {

@@ -15,13 +15,14 @@ from typing import Any
 from transformers import AutoTokenizer
 
 BASE = Path(__file__).parents[1] / "fixtures/models/llama"
-SPECIAL = r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]"
+SPECIAL = r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]|<\|\w+>|<\w+\|>|<\|.\|>"
 # Each template, the token that closes the assistant's turn, and whether it takes tools.
 TEMPLATES = [
     ("qwen2_5", "<|im_end|>", True),
     ("qwen3", "<|im_end|>", True),
     ("qwen3_instruct_2507", "<|im_end|>", True),
     ("qwen3_coder", "<|im_end|>", True),
+    ("olmo3_instruct", "<|im_end|>", True),
     ("llama3_1", "<|eot_id|>", True),
     ("llama3_2", "<|eot_id|>", True),
     ("mistral_medium_3_5", "</s>", True),
@@ -31,6 +32,13 @@ TEMPLATES = [
     ("gemma3", "<end_of_turn>", False),
     ("phi3_5", "<|end|>", False),
     ("phi4", "<|im_end|>", False),
+]
+# Templates that rewrite a turn once the user has answered it, so that only calls can be compared,
+# and the token that closes a call.
+CALL_ENDS = [
+    ("qwen3_5_nothink", "<|im_end|>"),
+    ("gptoss", "<|call|>"),
+    ("gemma4", "<|tool_response>"),
 ]
 TOOL = {
     "type": "function",
@@ -87,7 +95,7 @@ def main(out: Path) -> None:
     if trl is None or trl.origin is None:
         sys.exit("the templates come from TRL: pip install --no-deps trl")
     cases = []
-    for name, end, takes_tools in TEMPLATES:
+    for name, end, takes_tools in TEMPLATES + [(name, end, True) for name, end in CALL_ENDS]:
         template = (Path(trl.origin).parent / f"chat_templates/{name}.jinja").read_text()
         tokenizer = AutoTokenizer.from_pretrained(BASE)
         tokenizer.add_tokens(sorted(set(re.findall(SPECIAL, template))), special_tokens=True)
@@ -96,7 +104,8 @@ def main(out: Path) -> None:
         tokenizer.save_pretrained(out / name)
         shutil.copy(BASE / "config.json", out / name)
         chat = [said("Oslo.", "Sure?\n\nSay why."), said("It lies further south.", "Thanks!")]
-        cases.append({"template": name, **case(tokenizer, [], chat)})
+        if (name, end) not in CALL_ENDS:
+            cases.append({"template": name, **case(tokenizer, [], chat)})
         if takes_tools:
             calls = [called("Oslo", '7 °C, "fair"'), called("Tromsø", "Error: no data")]
             cases.append({"template": name, **case(tokenizer, [TOOL], calls)})

@@ -139,7 +139,8 @@ impl Conversation<'_> {
             }),
             None => json!({"role": "user", "content": text}),
         };
-        let own = self.following(template, observations.iter().enumerate().map(message).collect());
+        let messages: Vec<_> = observations.iter().enumerate().map(message).collect();
+        let own = self.following(template, &messages).ok();
         // A template may refuse a tool's message, or silently drop it.
         let shows_all = |text: &String| {
             observations.iter().all(|(_, said)| {
@@ -147,11 +148,12 @@ impl Conversation<'_> {
                 text.contains(word.unwrap_or_default())
             })
         };
-        let text = match own.ok().filter(shows_all) {
+        let after_calls = || self.following_calls(template, &messages).filter(shows_all);
+        let text = match own.filter(shows_all).or_else(after_calls) {
             Some(text) => text,
             None => self.following(
                 template,
-                vec![json!({"role": "user", "content": as_user(observations)})],
+                &[json!({"role": "user", "content": as_user(observations)})],
             )?,
         };
         let unclosed = |id: &u32| text.trim_start().strip_prefix(&inner.id_to_token(*id)?);
@@ -161,9 +163,28 @@ impl Conversation<'_> {
     }
 
     /// What `template` writes after a turn of the model's, if `messages` come next.
-    fn following(&self, template: &Template, messages: Vec<Value>) -> Result<String> {
-        let turn = json!({"role": "assistant", "content": MARK});
-        let all = [&self.messages[..], &[turn], &messages].concat();
+    fn following(&self, template: &Template, messages: &[Value]) -> Result<String> {
+        self.after_mark(template, json!({"role": "assistant", "content": MARK}), messages)
+    }
+
+    /// What `template` writes from the end token of a turn's tool calls on, if their `results` come
+    /// next. The templates of gpt-oss and Gemma 4 write a result only after its call.
+    fn following_calls(&self, template: &Template, results: &[Value]) -> Option<String> {
+        let call = |result: &Value| {
+            let function = json!({"name": result.get("name")?, "arguments": {"mark": MARK}});
+            Some(json!({"type": "function", "id": result["tool_call_id"], "function": function}))
+        };
+        let calls = results.iter().map(call).collect::<Option<Vec<_>>>()?;
+        let turn = json!({"role": "assistant", "content": "", "tool_calls": calls});
+        let text = self.after_mark(template, turn, results).ok()?;
+        let Tokenizer { end_ids, inner, .. } = self.tokenizer;
+        let end = end_ids.iter().filter_map(|id| text.find(&inner.id_to_token(*id)?)).min()?;
+        Some(text[end..].to_owned())
+    }
+
+    /// What `template` writes after the last [`MARK`] in `turn`, if `messages` come next.
+    fn after_mark(&self, template: &Template, turn: Value, messages: &[Value]) -> Result<String> {
+        let all = [&self.messages[..], &[turn], messages].concat();
         let text = template.render(&all, &self.kwargs, true)?;
         let (_, after) = text.rsplit_once(MARK).ok_or_else(|| {
             Error::input("the chat template drops the assistant's earlier messages")

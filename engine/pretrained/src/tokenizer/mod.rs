@@ -148,6 +148,16 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(|cause| Error::run(cause).context("cannot decode"))
     }
 
+    /// The text of `ids`, without the special tokens that are not among `kept`.
+    #[doc(hidden)]
+    pub fn decode_keeping(&self, ids: &[u32], kept: &[&str]) -> Result<String> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let is_kept = |id: &u32| {
+            added.get(id).is_none_or(|token| !token.special || kept.contains(&&token.content[..]))
+        };
+        self.decode_with_special(&Vec::from_iter(ids.iter().copied().filter(is_kept)))
+    }
+
     /// Encodes text as it stands. A template writes its own start token, which must not be doubled.
     fn written(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.encode(text, false)?.get_ids().to_vec())

@@ -3,7 +3,7 @@
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 
-use rollgraph_environment::{Environment, Feedback, Play, Task};
+use rollgraph_environment::{Environment, Feedback, MARKERS, Play, Task};
 use rollgraph_error::Result;
 use rollgraph_pretrained::Tokenizer;
 use rollgraph_reward::Rules;
@@ -84,12 +84,18 @@ impl EpisodeRunner {
         report(RunnerReport::Opened(prompt));
         for (number, turn) in (1..).zip(turns) {
             let begun = if number == 1 { conversation.begun() } else { "" };
-            let mut text = format!("{begun}{}", tokenizer.decode(&turn)?);
-            // A tool call or an answer inside truncated thinking must not count as one.
-            if is_thinking && !text.contains("think>") {
-                text.insert_str(0, "<think>");
-            }
-            let mut feedback = play.turn(&text);
+            let whole = |sampled: String| {
+                let text = format!("{begun}{sampled}");
+                // A tool call or an answer inside truncated thinking must not count as one.
+                if is_thinking && !text.contains("think>") {
+                    format!("<think>{text}")
+                } else {
+                    text
+                }
+            };
+            let text = whole(tokenizer.decode(&turn)?);
+            let marked = whole(tokenizer.decode_keeping(&turn, MARKERS)?);
+            let mut feedback = play.marked_turn(&text, &marked);
             for (_, text) in &mut feedback.observations {
                 *text = quoted(text)?;
             }

@@ -22,6 +22,7 @@ use rollgraph_error::{Error, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+pub use calls::{AssistantMessage, MARKERS};
 pub use catalog::{Catalog, Chosen, Options};
 pub use play::{Feedback, Play};
 

@@ -66,7 +66,13 @@ impl Play {
 
     /// Carries out the calls in `text`, in order, or gives the environment a turn that has none.
     pub fn turn(&mut self, text: &str) -> Feedback {
-        let calls = calls::find(text, &self.tools);
+        self.marked_turn(text, text)
+    }
+
+    /// Plays a [`turn`](Self::turn) whose calls are read from `marked`, the same text decoded with
+    /// its [`MARKERS`](crate::MARKERS).
+    pub fn marked_turn(&mut self, text: &str, marked: &str) -> Feedback {
+        let calls = calls::find(marked, &self.tools);
         self.messages.push(assistant_message(text, &calls));
         let mut feedback = Feedback { state: self.state, ..Feedback::default() };
         let mut action = String::new();
