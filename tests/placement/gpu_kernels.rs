@@ -53,8 +53,8 @@ fn attention(device: &dyn Device, heads: Heads, tree: &[(Option<usize>, usize)])
     let [q, k, v, dy] = [(0, heads.group), (1, 1), (2, 1), (3, heads.group)]
         .map(|(seed, heads)| random(device, seed, len * heads));
     let x = Qkv { q, k, v };
-    let y = device.attend(heads, &runs, x.as_ref(), Pages { pages: &mut pages, start: 0 });
-    let dx = device.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &dy);
+    let y = device.attend(heads, &runs, x.as_ref(), Pages { pages: &mut pages, start: 0 }, None);
+    let dx = device.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &dy, None);
     read(device, &[&y.values, &dx.q, &dx.k, &dx.v])
 }
 
@@ -67,7 +67,7 @@ fn keys_with_many_readers_get_the_gradients_of_all() {
     let gpu = gpu(Precision::F32);
     let cpu = Cpu::new(1, Precision::F32);
     for (kv, tree, window) in [(2, shared, None), (1, shared, Some(40)), (1, chain, None)] {
-        let heads = Heads { kv, group: 7, dim: 6, window };
+        let heads = Heads { window, ..Heads::new(kv, 7, 6) };
         let what = format!("{tree:?} in a window of {window:?}");
         assert_close(&attention(&*gpu, heads, &tree), &attention(&cpu, heads, &tree), &what);
     }
@@ -115,7 +115,7 @@ fn products_with_an_odd_vocabulary_agree_with_the_cpu() {
 fn a_backward_pass_that_recomputes_uploads_its_tables_once() {
     let gpus = dry_run::gpus::<80_000_000_000>("cuda:0").unwrap();
     let gpu = gpus.open(0, Precision::Bf16, None).unwrap();
-    let heads = Heads { kv: 1, group: 1, dim: 8, window: None };
+    let heads = Heads::new(1, 1, 8);
     let runs = [Segment { rows: 0..5, context: vec![PageSpan { page: 0, len: 5 }] }];
     let rows = [SegmentNode { parent: None, rows: 0..5 }];
     let [q, k, v, dy] = [(); 4].map(|()| gpu.scratch(5 * heads.dim));
@@ -127,8 +127,9 @@ fn a_backward_pass_that_recomputes_uploads_its_tables_once() {
                 &runs,
                 x.as_ref(),
                 Pages { pages, start: layer * heads.page_len() },
+                None,
             );
-            gpu.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &dy);
+            gpu.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &dy, None);
         }
         dry_run::take_counts()[0].uploads
     };

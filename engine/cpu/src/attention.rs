@@ -7,7 +7,7 @@ use std::ops::Range;
 use rollgraph_numerics::{Heads, PAGE_TOKENS, Precision, Segment};
 
 use crate::gemm::blocks;
-use crate::math::softmax;
+use crate::math::{softmax, tanh};
 use crate::pack::{aligned, transpose};
 use crate::tile::{Microkernel, Prefetch, Tile, prefetch};
 use crate::{Cpu, Mat};
@@ -28,14 +28,25 @@ fn keys_start(heads: Heads, head: usize) -> usize {
     values_start(heads, heads.kv + head)
 }
 
-/// Turns the scores of consecutive tokens, `[token][group][width]`, into attention weights.
+/// Turns the scores of consecutive tokens, `[token][group][width]`, into attention weights. `sinks`
+/// are those of the group.
 #[inline(always)]
-fn masked_softmax(heads: Heads, scores: &mut [f32], width: usize, first_position: usize) {
+fn masked_softmax(
+    heads: Heads,
+    scores: &mut [f32],
+    width: usize,
+    first_position: usize,
+    sinks: Option<&[f32]>,
+) {
     for (row, scores) in scores.chunks_exact_mut(width).enumerate() {
         let visible = heads.visible(first_position + row / heads.group);
         scores[..visible.start].fill(0.0);
         scores[visible.end..].fill(0.0);
-        softmax(&mut scores[visible]);
+        let scores = &mut scores[visible];
+        if let Some(cap) = heads.soft_cap {
+            scores.iter_mut().for_each(|score| *score = cap * tanh(*score / cap));
+        }
+        softmax(scores, sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[row % heads.group]));
     }
 }
 
@@ -79,7 +90,8 @@ impl Cpu {
         });
     }
 
-    /// Attends from `q` to the stored context. `q` and `out` are `[token][head][dim]`.
+    /// Attends from `q` to the stored context. `q` and `out` are `[token][head][dim]`, and
+    /// `sinks` is `[head]`.
     pub fn attend(
         &self,
         heads: Heads,
@@ -87,6 +99,7 @@ impl Cpu {
         q: &[f32],
         pages: &[&mut [f32]],
         out: &mut [f32],
+        sinks: Option<&[f32]>,
     ) {
         let width = heads.kv * heads.group * heads.dim;
         assert!(pages.iter().all(|page| page.is_empty() || page.len() == heads.page_len()));
@@ -103,7 +116,17 @@ impl Cpu {
             SCRATCH.with_borrow_mut(|scratch| {
                 self.simd.vectorize(
                     #[inline(always)]
-                    || attend_tile(&kernel, heads, &queries, q, pages, out, scratch),
+                    || {
+                        attend_tile(
+                            &kernel,
+                            heads,
+                            &queries,
+                            Queries { q, sinks },
+                            pages,
+                            out,
+                            scratch,
+                        )
+                    },
                 );
             });
         });
@@ -176,12 +199,19 @@ fn page_visits(heads: Heads, tile: &[QueryRange]) -> Vec<PageVisit> {
     visits
 }
 
+/// A tile's queries, and the sinks of all heads.
+#[derive(Clone, Copy)]
+struct Queries<'a> {
+    q: &'a [f32],
+    sinks: Option<&'a [f32]>,
+}
+
 #[inline(always)]
 fn attend_tile(
     kernel: &Microkernel,
     heads: Heads,
     tile: &[QueryRange],
-    q: &[f32],
+    Queries { q, sinks }: Queries,
     pages: &[&mut [f32]],
     out: &mut [f32],
     [queries, scores, outputs]: &mut [Vec<f32>; 3],
@@ -232,8 +262,9 @@ fn attend_tile(
             // SAFETY: a row of keys is a whole number of vectors, and `width` is padded for them.
             unsafe { kernel.run(block, kernel.cols) };
         }
+        let sinks = sinks.map(|sinks| &sinks[head * heads.group..]);
         for (own, scores) in tile.iter().zip(scores.chunks_exact_mut(rows_each * width)) {
-            masked_softmax(heads, scores, width, own.position);
+            masked_softmax(heads, scores, width, own.position, sinks);
         }
         outputs.fill(0.0);
         for PageVisit { rows, page, position, len } in &visits {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use rollgraph_numerics::{Heads, Precision, Qkv, SegmentNode};
 
 use crate::gemm::blocks;
-use crate::math::softmax_weight;
+use crate::math::{softmax_weight, tanh};
 use crate::pack::{aligned, transpose};
 use crate::rows::add;
 use crate::tile::Microkernel;
@@ -36,14 +36,16 @@ struct Inputs<'a> {
     heads: Heads,
     x: Qkv<&'a [f32]>,
     dout: &'a [f32],
+    sinks: Option<&'a [f32]>,
 }
 
-type Scratch = [Vec<f32>; 9];
+type Scratch = [Vec<f32>; 10];
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
 impl Cpu {
     /// Writes the gradients of the inputs `x` to `dx`, given the gradient `dout` of the output.
+    /// `sinks` has the heads' sinks, and the sum to which their gradient is added.
     pub fn attend_backward(
         &self,
         heads: Heads,
@@ -51,6 +53,7 @@ impl Cpu {
         x: Qkv<&[f32]>,
         dout: &[f32],
         dx: Qkv<&mut [f32]>,
+        sinks: Option<(&[f32], &mut [f32])>,
     ) {
         let dim = heads.dim;
         let group_width = heads.group * heads.dim;
@@ -76,15 +79,21 @@ impl Cpu {
             .map(|(segment, _)| sizes(segment))
             .map(|[q, kv]| Qkv { q: take(q), k: take(kv), v: take(kv) })
             .collect();
-        let inputs = Inputs { heads, x, dout };
-        self.pool.each(tasks().zip(&mut parts), |((segment, head), part)| {
+        let (sinks, dsinks) = sinks.unzip();
+        let mut sink_parts = vec![0.0; parts.len() * heads.group];
+        let inputs = Inputs { heads, x, dout, sinks };
+        let outputs = parts.iter_mut().zip(sink_parts.chunks_exact_mut(heads.group));
+        self.pool.each(tasks().zip(outputs), |((segment, head), (part, dsinks))| {
             SCRATCH.with_borrow_mut(|scratch| {
                 self.simd.vectorize(
                     #[inline(always)]
-                    || head_backward(self.simd, inputs, segment, head, part, scratch),
+                    || head_backward(self.simd, inputs, segment, head, part, dsinks, scratch),
                 );
             });
         });
+        if let Some(dsinks) = dsinks {
+            sink_parts.chunks_exact(heads.kv * heads.group).for_each(|part| add(dsinks, part));
+        }
 
         let gathers = [(dx.q, 0), (dx.k, 1), (dx.v, 2)];
         self.each(
@@ -112,13 +121,16 @@ impl Cpu {
 #[inline(always)]
 fn head_backward(
     simd: Simd,
-    Inputs { heads, x, dout }: Inputs,
+    Inputs { heads, x, dout, sinks }: Inputs,
     segment: &SegmentContext,
     head: usize,
     dx: &mut Qkv<&mut [f32]>,
+    dsinks: &mut [f32],
     scratch: &mut Scratch,
 ) {
-    let [keys, values, keys_t, queries, douts, transposed, weights, dscores, columns] = scratch;
+    let [keys, values, keys_t, queries, douts, transposed, weights, dscores, columns, tanhs] =
+        scratch;
+    let sinks = sinks.map(|sinks| &sinks[head * heads.group..][..heads.group]);
     let dim = heads.dim;
     let group_width = heads.group * heads.dim;
     let scale = heads.scale();
@@ -156,8 +168,31 @@ fn head_backward(
             let left = Mat::new(left, dim).part(seen.clone(), 0..dim);
             kernel.multiply(left, transposed, wide, scores, false);
         }
-        let columns = aligned(columns, 3 * wide);
-        softmax_backward_tile(heads, seen.start, own.start, weights, dscores, columns);
+        let tanhs = aligned(tanhs, if heads.soft_cap.is_some() { weights.len() } else { 0 });
+        if let Some(cap) = heads.soft_cap {
+            for (score, kept) in weights.iter_mut().zip(&mut *tanhs) {
+                *kept = tanh(*score / cap);
+                *score = cap * *kept;
+            }
+        }
+        let columns = aligned(columns, 4 * wide);
+        let (sink_columns, columns) = columns.split_at_mut(wide);
+        for (column, sink) in sink_columns.iter_mut().enumerate() {
+            *sink = sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[column % heads.group]);
+        }
+        softmax_backward_tile(
+            heads,
+            seen.start,
+            own.start,
+            weights,
+            dscores,
+            sink_columns,
+            columns,
+        );
+        sink_columns[..rows].chunks_exact(heads.group).for_each(|token| add(dsinks, token));
+        for (dscore, tanh) in dscores.iter_mut().zip(&*tanhs) {
+            *dscore *= 1.0 - tanh * tanh;
+        }
 
         for (left, right, total) in [(&*dscores, &*queries, &mut *dx.k), (weights, douts, dx.v)] {
             let left = Mat::new(left, wide).part(0..seen.len(), 0..rows);
@@ -172,6 +207,7 @@ fn head_backward(
 
 /// Replaces `scores` by attention weights, and the weights' `grads` by the scores' gradients. Each
 /// row is a key, from position `first_key` on, and each column a query, from `first_query` on.
+/// `sinks` has each column's sink, or −∞, and gets its gradient.
 #[inline(always)]
 fn softmax_backward_tile(
     heads: Heads,
@@ -179,13 +215,14 @@ fn softmax_backward_tile(
     first_query: usize,
     scores: &mut [f32],
     grads: &mut [f32],
+    sinks: &mut [f32],
     columns: &mut [f32],
 ) {
     let wide = columns.len() / 3;
     let (max, rest) = columns.split_at_mut(wide);
     rest.fill(0.0);
     let (total, mean) = rest.split_at_mut(wide);
-    max.fill(f32::MIN);
+    max.iter_mut().zip(&*sinks).for_each(|(max, sink)| *max = sink.max(f32::MIN));
     let column = |position: usize| (position.saturating_sub(first_query) * heads.group).min(wide);
     for (key, scores) in (first_key..).zip(scores.chunks_exact_mut(wide)) {
         scores[..column(key)].fill(f32::NEG_INFINITY);
@@ -202,9 +239,14 @@ fn softmax_backward_tile(
             *mean += *score * grad;
         }
     }
-    for (total, mean) in total.iter_mut().zip(&mut *mean) {
+    for ((total, mean), (sink, max)) in
+        total.iter_mut().zip(&mut *mean).zip(sinks.iter_mut().zip(max))
+    {
+        let sink_weight = softmax_weight(*sink - *max);
+        *total += sink_weight;
         *mean /= *total;
         *total = total.recip();
+        *sink = -sink_weight * *total * *mean;
     }
     for (weights, grads) in scores.chunks_exact_mut(wide).zip(grads.chunks_exact_mut(wide)) {
         let sums = total.iter().zip(&*mean);

@@ -6,8 +6,8 @@ use std::ops::Range;
 use rollgraph_comm::Group;
 use rollgraph_device::{
     Activation, AdamStep, AttentionOutput, Buffer, DType, Device, Heads, LogitGradient,
-    MomentRegion, NormParams, Pages, Pinned, Qkv, SamplingParams, Segment, SegmentNode, SliceMut,
-    Softmax, View,
+    MomentRegion, NormParams, Pages, Pinned, Qkv, SamplingParams, Segment, SegmentNode, Sinks,
+    SliceMut, Softmax, View,
 };
 use rollgraph_error::Result;
 
@@ -247,8 +247,8 @@ impl Device for Cpu {
         angles
     }
 
-    fn rotate(&self, x: &mut Buffer, angles: &Buffer, head_dim: usize, sign: f32) {
-        self.rotate(values_mut(x), values_of(angles), head_dim, sign);
+    fn rotate(&self, x: &mut Buffer, angles: View, head_dim: usize, sign: f32) {
+        self.rotate(values_mut(x), mat(angles), head_dim, sign);
     }
 
     fn attend(
@@ -257,6 +257,7 @@ impl Device for Cpu {
         segments: &[Segment],
         x: Qkv<&Buffer>,
         pages: Pages,
+        sinks: Option<View>,
     ) -> AttentionOutput {
         let layer = pages.start..pages.start + heads.page_len();
         let mut pages: Vec<_> = (pages.pages.iter_mut())
@@ -266,7 +267,8 @@ impl Device for Cpu {
             .collect();
         self.store_kv(heads, segments, values_of(x.k), values_of(x.v), &mut pages);
         let mut values = self.scratch(x.q.len());
-        self.attend(heads, segments, values_of(x.q), &pages, values_mut(&mut values));
+        let sinks = sinks.map(|sinks| mat(sinks).dense());
+        self.attend(heads, segments, values_of(x.q), &pages, values_mut(&mut values), sinks);
         AttentionOutput { values, logsumexp: None }
     }
 
@@ -277,11 +279,13 @@ impl Device for Cpu {
         x: Qkv<&Buffer>,
         _: AttentionOutput<&Buffer>,
         dy: &Buffer,
+        sinks: Option<Sinks>,
     ) -> Qkv<Buffer> {
         let [mut q, mut k, mut v] = [x.q, x.k, x.v].map(|x| self.scratch(x.len()));
         let x = Qkv { q: values_of(x.q), k: values_of(x.k), v: values_of(x.v) };
         let dx = Qkv { q: values_mut(&mut q), k: values_mut(&mut k), v: values_mut(&mut v) };
-        self.attend_backward(heads, segments, x, values_of(dy), dx);
+        let sinks = sinks.map(|sinks| (mat(sinks.values).dense(), values_mut(sinks.gradient)));
+        self.attend_backward(heads, segments, x, values_of(dy), dx, sinks);
         Qkv { q, k, v }
     }
 

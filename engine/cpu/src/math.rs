@@ -27,6 +27,17 @@ pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// `tanh(x)`. Near 0 it is a series, since the closed form cancels there.
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    let square = x * x;
+    let mut series = 62.0f32 / 2835.0;
+    for coefficient in [-17.0f32 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series.mul_add(square, coefficient);
+    }
+    if square < 0.09 { x * series } else { 1.0 - 2.0 / (exp(2.0 * x) + 1.0) }
+}
+
 /// `Σ term(a[i], b[i])`, in an order that depends on the length alone.
 #[inline(always)]
 pub(crate) fn sum_of(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
@@ -79,14 +90,14 @@ pub(crate) fn softmax_weight(shifted_score: f32) -> f32 {
     if shifted_score < -50.0 { 0.0 } else { exp(shifted_score) }
 }
 
-/// Replaces scores by their softmax.
+/// Replaces scores by their softmax. `sink` is one more score that takes a share, or −∞.
 #[inline(always)]
-pub(crate) fn softmax(scores: &mut [f32]) {
-    let most = max(scores);
+pub(crate) fn softmax(scores: &mut [f32], sink: f32) {
+    let most = max(scores).max(sink);
     for score in scores.iter_mut() {
         *score = softmax_weight(*score - most);
     }
-    let scale = 1.0 / sum(scores);
+    let scale = 1.0 / (sum(scores) + softmax_weight(sink - most));
     for score in scores {
         *score *= scale;
     }

@@ -1,7 +1,7 @@
 //! Simple passes over rows: sums, biases and the rotary embedding.
 
 use crate::math::dot;
-use crate::{Cpu, rows_per_task};
+use crate::{Cpu, Mat, rows_per_task};
 
 const TASK_VALUES: usize = 1 << 15;
 
@@ -68,23 +68,24 @@ impl Cpu {
         sums.iter().sum()
     }
 
-    /// Applies RoPE to each head of each token. `angles` is `[token][cos, sin][head_dim / 2]`, and
-    /// `sign` is 1, or −1 for the backward pass.
-    pub fn rotate(&self, x: &mut [f32], angles: &[f32], head_dim: usize, sign: f32) {
+    /// Applies RoPE to the first values of each head of each token. `angles` is
+    /// `[token][cos, sin][pair]`, and `sign` is 1, or −1 for the backward pass.
+    pub fn rotate(&self, x: &mut [f32], angles: Mat, head_dim: usize, sign: f32) {
         if x.is_empty() {
             return;
         }
-        let width = x.len() / (angles.len() / head_dim);
+        let turned = angles.cols;
+        let angles = angles.dense();
+        let width = x.len() / (angles.len() / turned);
         let rows = rows_per_task(width);
         self.each(
-            x.chunks_mut(rows * width).zip(angles.chunks(rows * head_dim)),
+            x.chunks_mut(rows * width).zip(angles.chunks(rows * turned)),
             #[inline(always)]
             |(x, angles)| {
-                for (token, angles) in x.chunks_exact_mut(width).zip(angles.chunks_exact(head_dim))
-                {
-                    let (cos, sin) = angles.split_at(head_dim / 2);
+                for (token, angles) in x.chunks_exact_mut(width).zip(angles.chunks_exact(turned)) {
+                    let (cos, sin) = angles.split_at(turned / 2);
                     for head in token.chunks_exact_mut(head_dim) {
-                        let (low, high) = head.split_at_mut(head_dim / 2);
+                        let (low, high) = head[..turned].split_at_mut(turned / 2);
                         for (((low, high), cos), sin) in low.iter_mut().zip(high).zip(cos).zip(sin)
                         {
                             let sin = sin * sign;

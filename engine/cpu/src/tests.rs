@@ -189,9 +189,18 @@ fn attention_over_a_shared_prefix_and_its_gradient() {
         })
         .collect();
     let [q, k, v, seed] = [12, 6, 6, 12].map(|width| random(&mut rng, 71 * width));
-    for window in [None, Some(5)] {
-        let heads = Heads { kv: 2, group: 2, dim: 3, window };
-        let plain = |q: &[f64], k: &[f64], v: &[f64]| {
+    let usual = Heads::new(2, 2, 3);
+    let windowed = Heads { window: Some(5), ..usual };
+    let capped = Heads { scale: Some(1.7), soft_cap: Some(0.9), ..usual };
+    let some_sinks = Some(&[0.3, -1.0, 4.0, 1.5][..]);
+    for (heads, sinks) in
+        [(usual, None), (windowed, None), (windowed, some_sinks), (capped, some_sinks)]
+    {
+        let Heads { window, scale, soft_cap, .. } = heads;
+        let scale = scale.map_or(3f64.sqrt().recip(), f64::from);
+        let cap =
+            |score: f64| soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+        let plain = |q: &[f64], k: &[f64], v: &[f64], sinks: &[f64]| {
             let mut out = Vec::new();
             for (segment, row) in
                 rows.iter().flat_map(|segment| segment.rows.clone().map(move |row| (segment, row)))
@@ -203,8 +212,8 @@ fn attention_over_a_shared_prefix_and_its_gradient() {
                     let score = |key| {
                         (0..3).map(|d| q[row * 12 + head * 3 + d] * k[at(key, d)]).sum::<f64>()
                     };
-                    let scores: Vec<f64> =
-                        seen.iter().map(|key| score(*key) / 3f64.sqrt()).collect();
+                    let scores = seen.iter().map(|key| cap(score(*key) * scale));
+                    let scores = Vec::from_iter(scores.chain(sinks.get(head).copied()));
                     let weights: Vec<f64> = log_softmax(&scores).iter().map(|w| w.exp()).collect();
                     let mixed = |d| {
                         seen.iter().zip(&weights).map(|(key, w)| w * v[at(*key, d)]).sum::<f64>()
@@ -217,22 +226,29 @@ fn attention_over_a_shared_prefix_and_its_gradient() {
         let q64 = wide(&q);
         let k64 = wide(&k);
         let v64 = wide(&v);
-        let dq_expected = finite_differences(&q, &seed, |q| plain(q, &k64, &v64));
-        let dk_expected = finite_differences(&k, &seed, |k| plain(&q64, k, &v64));
-        let dv_expected = finite_differences(&v, &seed, |v| plain(&q64, &k64, v));
+        let sinks64 = wide(sinks.unwrap_or_default());
+        let dsinks_expected = finite_differences(sinks.unwrap_or_default(), &seed, |sinks| {
+            plain(&q64, &k64, &v64, sinks)
+        });
+        let dq_expected = finite_differences(&q, &seed, |q| plain(q, &k64, &v64, &sinks64));
+        let dk_expected = finite_differences(&k, &seed, |k| plain(&q64, k, &v64, &sinks64));
+        let dv_expected = finite_differences(&v, &seed, |v| plain(&q64, &k64, v, &sinks64));
         for cpu in devices(Precision::F32) {
             let mut store = vec![f32::NAN; 5 * heads.page_len()];
             let mut pages: Vec<_> = store.chunks_mut(heads.page_len()).collect();
             let mut out = vec![0.0; q.len()];
             cpu.store_kv(heads, &segments, &k, &v, &mut pages);
-            cpu.attend(heads, &segments, &q, &pages, &mut out);
-            assert_close(&out, &plain(&q64, &k64, &v64), 1e-5);
+            cpu.attend(heads, &segments, &q, &pages, &mut out, sinks);
+            assert_close(&out, &plain(&q64, &k64, &v64, &sinks64), 1e-5);
 
             let mut dq = q.clone();
             let mut dk = k.clone();
             let mut dv = v.clone();
             let dx = Qkv { q: &mut dq[..], k: &mut dk, v: &mut dv };
-            cpu.attend_backward(heads, &rows, Qkv { q: &q, k: &k, v: &v }, &seed, dx);
+            let mut dsinks = vec![0.0; sinks64.len()];
+            let sinks = sinks.map(|sinks| (sinks, &mut dsinks[..]));
+            cpu.attend_backward(heads, &rows, Qkv { q: &q, k: &k, v: &v }, &seed, dx, sinks);
+            assert_close(&dsinks, &dsinks_expected, 1e-5);
             assert_close(&dq, &dq_expected, 1e-5);
             assert_close(&dk, &dk_expected, 1e-5);
             assert_close(&dv, &dv_expected, 1e-5);

@@ -98,13 +98,13 @@ KERNEL(rotary_angles, 256, float* angles; const double* frequencies; const i64* 
   }
 }
 
-// A block for each token, of `width` values.
-KERNEL(rotate_heads, 256, float* x; const float* angles; i64 width, half; double sign;) {
+// A block for each token, of `width` values. The first `2 * half` values of each head turn.
+KERNEL(rotate_heads, 256, float* x; const float* angles; i64 width, head_dim, half; double sign;) {
   int half = (int)a.half;
   const float* angles = a.angles + 2 * a.half * blockIdx.x;
-  EACH_IN_BLOCK(i, a.width / 2) {
+  EACH_IN_BLOCK(i, a.width / a.head_dim * half) {
     int pair = i % half;
-    float* x = a.x + blockIdx.x * a.width + 2 * (i - pair) + pair;
+    float* x = a.x + blockIdx.x * a.width + i / half * a.head_dim + pair;
     float low = x[0], high = x[half], cosine = angles[pair], sine = angles[half + pair] * (float)a.sign;
     x[0] = low * cosine - high * sine;
     x[half] = high * cosine + low * sine;

@@ -7,7 +7,7 @@ use rollgraph_comm::Group;
 use rollgraph_device::{
     Activation, AdamStep, AttentionOutput, Buffer, DType, Device, Heads, LogitGradient,
     MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned, Qkv, SamplingParams, Segment,
-    SegmentNode, SliceMut, Softmax, View,
+    SegmentNode, Sinks, SliceMut, Softmax, View,
 };
 use rollgraph_error::Result;
 
@@ -329,16 +329,24 @@ impl Device for Gpu {
         angles
     }
 
-    fn rotate(&self, x: &mut Buffer, angles: &Buffer, head_dim: usize, sign: f32) {
-        let tokens = angles.matrix(head_dim).rows();
+    fn rotate(&self, x: &mut Buffer, angles: View, head_dim: usize, sign: f32) {
+        let tokens = angles.rows();
+        let turned = angles.cols();
         let width = x.len() / tokens.max(1);
         assert!(
             width * tokens == x.len()
                 && width.is_multiple_of(head_dim)
-                && head_dim.is_multiple_of(2)
+                && turned <= head_dim
+                && turned.is_multiple_of(2)
         );
-        let arguments =
-            words![self.stream.write(x), self.stream.read(angles), width, head_dim / 2, sign];
+        let arguments = words![
+            self.stream.write(x),
+            self.stream.dense(angles),
+            width,
+            head_dim,
+            turned / 2,
+            sign
+        ];
         // SAFETY: each token has its angles and whole heads.
         unsafe { self.stream.launch(c"rotate_heads", Grid::rows(tokens, width / 2), &arguments) };
     }
@@ -349,7 +357,12 @@ impl Device for Gpu {
         segments: &[Segment],
         x: Qkv<&Buffer>,
         pages: Pages,
+        sinks: Option<View>,
     ) -> AttentionOutput {
+        if sinks.is_some() || heads.scale.is_some() || heads.soft_cap.is_some() {
+            let cause = "the GPU's attention kernels take no sinks, soft cap or scale";
+            self.stream.fail(rollgraph_error::Error::input(cause));
+        }
         self.attention.forward(heads, segments, x, pages)
     }
 
@@ -360,6 +373,7 @@ impl Device for Gpu {
         x: Qkv<&Buffer>,
         y: AttentionOutput<&Buffer>,
         dy: &Buffer,
+        _: Option<Sinks>,
     ) -> Qkv<Buffer> {
         self.attention.backward(heads, segments, x, y, dy)
     }

@@ -31,6 +31,15 @@ pub struct Pages<'a> {
     pub start: usize,
 }
 
+/// Attention sinks in a backward pass: a learned score for each query head, which joins its softmax
+/// after the scale and the soft cap, and has no value.
+pub struct Sinks<'a> {
+    /// The scores, as `[head]`.
+    pub values: View<'a>,
+    /// The sum to which their gradient is added.
+    pub gradient: &'a mut Buffer,
+}
+
 /// The result of attention.
 #[derive(Clone, Copy)]
 pub struct AttentionOutput<T = Buffer> {
@@ -139,16 +148,19 @@ pub trait Device: Send + Sync {
     );
     /// The cosines and sines of RoPE, as `[position][cos, sin][frequency]`.
     fn angles(&self, frequencies: &[f32], positions: &[usize]) -> Buffer;
-    /// Applies RoPE to each head of each token. `sign` is 1, or −1 for the backward pass.
-    fn rotate(&self, x: &mut Buffer, angles: &Buffer, head_dim: usize, sign: f32);
+    /// Applies RoPE to the first `angles.cols()` values of each head of each token. `angles` has a row
+    /// for each token. `sign` is 1, or −1 for the backward pass.
+    fn rotate(&self, x: &mut Buffer, angles: View, head_dim: usize, sign: f32);
 
     /// Stores the batch's keys and values in `pages`, and attends from its queries to their context.
+    /// `sinks` are as in [`Sinks`].
     fn attend(
         &self,
         heads: Heads,
         segments: &[Segment],
         x: Qkv<&Buffer>,
         pages: Pages,
+        sinks: Option<View>,
     ) -> AttentionOutput;
     /// The gradients of attention's inputs `x`, given the gradient `dy` of its output `y`.
     fn attend_backward(
@@ -158,6 +170,7 @@ pub trait Device: Send + Sync {
         x: Qkv<&Buffer>,
         y: AttentionOutput<&Buffer>,
         dy: &Buffer,
+        sinks: Option<Sinks>,
     ) -> Qkv<Buffer>;
 
     /// Each row's softmax statistics at its temperature, and the logit of its target, or 0 if it

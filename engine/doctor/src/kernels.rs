@@ -32,19 +32,15 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
         ("norms", norms, ROUNDING),
         ("activations", activations, ROUNDING),
         ("rotary embedding", rotary, ROUNDING),
-        (
-            "attention",
-            |device| attention(device, Heads { kv: 2, group: 7, dim: 20, window: None }),
-            attention_limit,
-        ),
+        ("attention", |device| attention(device, Heads::new(2, 7, 20)), attention_limit),
         (
             "attention in a window",
-            |device| attention(device, Heads { kv: 1, group: 2, dim: 64, window: Some(40) }),
+            |device| attention(device, Heads { window: Some(40), ..Heads::new(1, 2, 64) }),
             attention_limit,
         ),
         (
             "attention with wide heads",
-            |device| attention(device, Heads { kv: 1, group: 1, dim: 128, window: None }),
+            |device| attention(device, Heads::new(1, 1, 128)),
             attention_limit,
         ),
         ("log-probabilities", logprobs, ROUNDING),
@@ -209,7 +205,7 @@ fn rotary(device: &dyn Device) -> Outputs {
     let angles = device.angles(&frequencies, &[0, 1, 2, 700, 31_000]);
     let [forward, backward] = [1.0, -1.0].map(|sign| {
         let mut x = random(device, 0, 5 * 15 * 40);
-        device.rotate(&mut x, &angles, 40, sign);
+        device.rotate(&mut x, angles.matrix(40), 40, sign);
         x
     });
     read(device, [&angles, &forward, &backward])
@@ -245,13 +241,24 @@ fn attention(device: &dyn Device, heads: Heads) -> Outputs {
 
     let x = inputs(0, 109);
     let start = heads.page_len();
-    let y = device.attend(heads, &segments, x.as_ref(), Pages { pages: &mut pages, start });
-    let dx =
-        device.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &random(device, 3, x.q.len()));
+    let y = device.attend(heads, &segments, x.as_ref(), Pages { pages: &mut pages, start }, None);
+    let dx = device.attend_backward(
+        heads,
+        &rows,
+        x.as_ref(),
+        y.as_ref(),
+        &random(device, 3, x.q.len()),
+        None,
+    );
     let next =
         [segment(0..1, &response(1, 36)), segment(1..2, &response(5, 2)), segment(2..5, &[(3, 5)])];
-    let decoded =
-        device.attend(heads, &next, inputs(4, 5).as_ref(), Pages { pages: &mut pages, start });
+    let decoded = device.attend(
+        heads,
+        &next,
+        inputs(4, 5).as_ref(),
+        Pages { pages: &mut pages, start },
+        None,
+    );
     read(device, [&y.values, &dx.q, &dx.k, &dx.v, &decoded.values])
 }
 

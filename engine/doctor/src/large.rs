@@ -174,7 +174,7 @@ fn rotary(side: Side, ModelShape { tokens, heads, .. }: ModelShape) -> Outputs {
     let frequencies = Vec::from_iter((0..heads.dim / 2).map(frequency));
     let angles = side.device.angles(&frequencies, &rows.indices);
     let mut x = side.input(0, &rows, &cols);
-    side.device.rotate(&mut x, &angles, heads.dim, 1.0);
+    side.device.rotate(&mut x, angles.matrix(heads.dim), heads.dim, 1.0);
     Ok(vec![side.output(&x, &rows, &cols)?])
 }
 
@@ -192,6 +192,7 @@ fn attention(Side { device, .. }: Side, shape: ModelShape) -> Outputs {
         &sequences.segments,
         x.as_ref(),
         Pages { pages: &mut pages, start: 0 },
+        None,
     );
     let dx = device.attend_backward(
         heads,
@@ -199,10 +200,12 @@ fn attention(Side { device, .. }: Side, shape: ModelShape) -> Outputs {
         x.as_ref(),
         y.as_ref(),
         &random(device, 3, x.q.len()),
+        None,
     );
     let step = sequences.decode_step();
     let next = qkv(device, 4, heads, step.len());
-    let decoded = device.attend(heads, &step, next.as_ref(), Pages { pages: &mut pages, start: 0 });
+    let decoded =
+        device.attend(heads, &step, next.as_ref(), Pages { pages: &mut pages, start: 0 }, None);
     read(device, [&y.values, &dx.q, &dx.k, &dx.v, &decoded.values])
 }
 
@@ -216,11 +219,17 @@ fn long_decode(Side { device, .. }: Side, shape: ModelShape) -> Outputs {
     let mut x = qkv(device, 0, lone, sequences.tokens());
     // Values that repeat would hide a page that is read in place of another.
     x.v = random(device, 3, x.v.len());
-    let y =
-        device.attend(lone, &sequences.segments, x.as_ref(), Pages { pages: &mut pages, start: 0 });
+    let y = device.attend(
+        lone,
+        &sequences.segments,
+        x.as_ref(),
+        Pages { pages: &mut pages, start: 0 },
+        None,
+    );
     let step = sequences.decode_step();
     let next = qkv(device, 4, heads, step.len());
-    let decoded = device.attend(heads, &step, next.as_ref(), Pages { pages: &mut pages, start: 0 });
+    let decoded =
+        device.attend(heads, &step, next.as_ref(), Pages { pages: &mut pages, start: 0 }, None);
     read(device, [&y.values, &decoded.values])
 }
 

@@ -53,7 +53,7 @@ pub(crate) fn measure(device: &dyn Device, group: &Group, scale: Scale) -> Resul
     })?;
 
     let dim = if scale == Scale::Tiny { 8 } else { 64 };
-    let heads = Heads { kv, group: 4, dim, window: None };
+    let heads = Heads::new(kv, 4, dim);
     let mut pages =
         Vec::from_iter((0..tokens / PAGE_TOKENS).map(|_| Some(device.zeros(heads.page_len()))));
     let context = (0..pages.len()).map(|page| PageSpan { page, len: PAGE_TOKENS }).collect();
@@ -65,8 +65,14 @@ pub(crate) fn measure(device: &dyn Device, group: &Group, scale: Scale) -> Resul
     let flops = 6 * tokens * q.len();
     let x = Qkv { q, k, v };
     time(format!("attention, both ways, {tokens} tokens"), flops, "FLOP", &mut || {
-        let y = device.attend(heads, &segments, x.as_ref(), Pages { pages: &mut pages, start: 0 });
-        device.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &x.q);
+        let y = device.attend(
+            heads,
+            &segments,
+            x.as_ref(),
+            Pages { pages: &mut pages, start: 0 },
+            None,
+        );
+        device.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &x.q, None);
         Ok(())
     })?;
 

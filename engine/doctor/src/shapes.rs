@@ -41,7 +41,7 @@ const MEDIUM: ModelShape = ModelShape {
     hidden: 1536,
     intermediate: 8960,
     vocab: 151_936,
-    heads: Heads { kv: 2, group: 6, dim: 128, window: None },
+    heads: Heads::new(2, 6, 128),
     tokens: 4096,
     decode_batch: 256,
     prompt_tokens: 128,
@@ -53,7 +53,7 @@ const LARGE: ModelShape = ModelShape {
     name: "7B",
     hidden: 3584,
     intermediate: 18_944,
-    heads: Heads { kv: 4, group: 7, dim: 128, window: None },
+    heads: Heads::new(4, 7, 128),
     ..MEDIUM
 };
 const _: () = assert!(LARGE.vocab * LARGE.hidden * size_of::<f32>() > 1 << 31);
@@ -63,7 +63,7 @@ const TINY: ModelShape = ModelShape {
     hidden: 24,
     intermediate: 72,
     vocab: 130,
-    heads: Heads { kv: 1, group: 7, dim: 8, window: None },
+    heads: Heads::new(1, 7, 8),
     tokens: 16,
     decode_batch: 8,
     prompt_tokens: 3,

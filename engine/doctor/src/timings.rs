@@ -188,8 +188,9 @@ fn attention(
     }
     let mut pages = sequences.cache(device, heads);
     let x = qkv(device, 0, heads, sequences.tokens());
-    let mut attend =
-        |segments, x| device.attend(heads, segments, x, Pages { pages: &mut pages, start: 0 });
+    let mut attend = |segments, x| {
+        device.attend(heads, segments, x, Pages { pages: &mut pages, start: 0 }, None)
+    };
     let y = attend(&sequences.segments, x.as_ref());
     let step = sequences.decode_step();
     let next = qkv(device, 3, heads, step.len().max(1));
@@ -197,7 +198,14 @@ fn attention(
         match operation {
             "attention" => drop(attend(&sequences.segments, x.as_ref())),
             "attention-decode" => drop(attend(&step, next.as_ref())),
-            _ => drop(device.attend_backward(heads, &sequences.rows, x.as_ref(), y.as_ref(), &x.q)),
+            _ => drop(device.attend_backward(
+                heads,
+                &sequences.rows,
+                x.as_ref(),
+                y.as_ref(),
+                &x.q,
+                None,
+            )),
         }
         Ok(())
     })?;
@@ -252,7 +260,7 @@ fn rotary(device: &dyn Device, ModelShape { tokens, heads, .. }: ModelShape) -> 
     let mut x = matrix(device, 0, tokens, cols);
     let angles = device.angles(&vec![0.01; heads.dim / 2], &Vec::from_iter(0..tokens));
     let seconds = seconds(device, || {
-        device.rotate(&mut x, &angles, heads.dim, 1.0);
+        device.rotate(&mut x, angles.matrix(heads.dim), heads.dim, 1.0);
         Ok(())
     })?;
     let mut timing = traffic("rotary", tokens, cols, 2, seconds);

@@ -6,10 +6,10 @@
 use std::sync::Arc;
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, Device, Heads, NormParams, Pages, Qkv, Segment, SegmentNode,
+    AttentionOutput, Buffer, Device, Heads, NormParams, Pages, Qkv, Segment, SegmentNode, Sinks,
 };
 use rollgraph_error::{Error, Result};
-use rollgraph_shape::{Architecture, Attention, Norm, Op, TensorId, even_share};
+use rollgraph_shape::{Architecture, Attention, Norm, Op, Rope, TensorId, even_share};
 
 use crate::batch::Batch;
 use crate::gradients::UnitGradients;
@@ -35,8 +35,14 @@ pub(crate) struct TokenInfo<'a> {
 impl<'a> TokenInfo<'a> {
     pub(crate) fn new(device: &dyn Device, architecture: &Architecture, batch: &'a Batch) -> Self {
         let positions = Vec::from_iter(batch.positions());
-        let tables = architecture.rope_tables().iter();
-        let angles = tables.map(|frequencies| device.angles(frequencies, &positions)).collect();
+        let angles_of = |rope: &Rope| {
+            let mut angles = device.angles(&rope.frequencies, &positions);
+            if rope.attention_factor != 1.0 {
+                device.scale(&mut angles, rope.attention_factor);
+            }
+            angles
+        };
+        let angles = architecture.rope_tables().iter().map(angles_of).collect();
         Self { ids: &batch.ids, positions, segments: &batch.segments, tree: Vec::new(), angles }
     }
 }
@@ -102,6 +108,7 @@ impl OpContext<'_> {
                     self.tokens.segments,
                     qkv(&inputs),
                     pages,
+                    attention.sinks.map(|sinks| self.weights.values(sinks)),
                 );
                 [y.values].into_iter().chain(y.logsumexp).collect()
             }
@@ -190,12 +197,21 @@ impl OpContext<'_> {
                     logsumexp: saved.get(4).map(Arc::as_ref),
                 };
                 let heads = self.heads(*attention);
+                let mut unused = None;
+                let sinks = attention.sinks.map(|id| {
+                    let values = self.weights.values(id);
+                    let gradient = gradients
+                        .get(id)
+                        .unwrap_or_else(|| unused.insert(device.cleared(values.len())));
+                    Sinks { values, gradient }
+                });
                 let Qkv { q, k, v } = device.attend_backward(
                     heads,
                     &self.tokens.tree,
                     qkv(&saved),
                     y,
                     &grad_outputs[0],
+                    sinks,
                 );
                 vec![q, k, v]
             }
@@ -234,9 +250,10 @@ impl OpContext<'_> {
 
     /// Applies RoPE to `x`. `sign` is 1, or −1 for the backward pass.
     fn rotated(&self, x: SharedBuffer, table: usize, sign: f32) -> Buffer {
-        let head_dim = 2 * self.weights.architecture().rope_tables()[table].len();
+        let rope = &self.weights.architecture().rope_tables()[table];
+        let angles = self.tokens.angles[table].matrix(2 * rope.frequencies.len());
         let mut y = into_owned(self.mesh.device, x);
-        self.mesh.device.rotate(&mut y, &self.tokens.angles[table], head_dim, sign);
+        self.mesh.device.rotate(&mut y, angles, rope.head_dim, sign);
         y
     }
 

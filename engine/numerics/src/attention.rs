@@ -17,6 +17,10 @@ pub struct Heads {
     pub dim: usize,
     /// The sliding window: a query attends to only this many tokens, its own included.
     pub window: Option<usize>,
+    /// Multiplies the scores. With none, `1 / √head_dim` does.
+    pub scale: Option<f32>,
+    /// Bounds the scaled scores: each becomes `cap · tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
 }
 
 /// An entry of a block table: the first `len` tokens of a page of the KV cache.
@@ -54,16 +58,21 @@ impl Segment {
 }
 
 impl Heads {
+    /// Heads with no window, the usual scale and no soft cap.
+    pub const fn new(kv: usize, group: usize, dim: usize) -> Self {
+        Self { kv, group, dim, window: None, scale: None, soft_cap: None }
+    }
+
     /// The number of values in one layer's part of a page. Each back end chooses their order.
     #[inline]
     pub fn page_len(self) -> usize {
         2 * self.kv * self.dim * PAGE_TOKENS
     }
 
-    /// The scale of the attention scores: `1 / √head_dim`.
+    /// The scale of the attention scores.
     #[inline]
     pub fn scale(self) -> f32 {
-        (self.dim as f32).sqrt().recip()
+        self.scale.unwrap_or((self.dim as f32).sqrt().recip())
     }
 
     /// The positions that the query at `position` attends to.

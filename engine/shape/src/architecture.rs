@@ -2,6 +2,7 @@
 
 use crate::block::Block;
 use crate::head::Head;
+use crate::rope::Rope;
 use crate::tensors::{Lora, Stored, Tensor, TensorId, Unit};
 
 /// A decoder-only transformer.
@@ -20,7 +21,7 @@ pub struct Architecture {
     /// The embeddings, then each layer, then the final norm.
     pub(crate) blocks: Vec<Block>,
     pub(crate) head_weight: TensorId,
-    pub(crate) rope_tables: Vec<Vec<f32>>,
+    pub(crate) rope_tables: Vec<Rope>,
     pub(crate) tensors: Vec<Tensor>,
     pub(crate) stored: Vec<Stored>,
     pub(crate) stored_adapters: Vec<Stored>,
@@ -69,9 +70,8 @@ impl Architecture {
         self.head_weight
     }
 
-    /// For each kind of rotary embedding, the radians that each pair of a head's values turns for
-    /// each position.
-    pub fn rope_tables(&self) -> &[Vec<f32>] {
+    /// Each kind of rotary embedding that the layers use.
+    pub fn rope_tables(&self) -> &[Rope] {
         &self.rope_tables
     }
 

@@ -7,6 +7,7 @@ use crate::architecture::Architecture;
 use crate::block::{Block, Node, ValueId, ValueSpec};
 use crate::head::Head;
 use crate::op::{Attention, AttentionHeads, Norm, Op};
+use crate::rope::Rope;
 use crate::tensors::{Sharding, Stored, Tensor, TensorId, TensorKind, Unit};
 
 /// The sizes that all of a model's blocks share.
@@ -39,7 +40,7 @@ impl Linear {
 pub(crate) struct ModelBuilder {
     sizes: Sizes,
     blocks: Vec<Block>,
-    rope_tables: Vec<Vec<f32>>,
+    rope_tables: Vec<Rope>,
     tensors: Vec<Tensor>,
     stored: Vec<Stored>,
 }
@@ -239,13 +240,19 @@ impl BlockBuilder<'_> {
     }
 
     /// Queries or keys `x`, with each pair of a head's values turned by its frequency times the position.
-    pub(crate) fn rope(&mut self, x: ValueId, frequencies: &[f32]) -> ValueId {
+    pub(crate) fn rope(&mut self, x: ValueId, rope: &Rope) -> ValueId {
         let tables = &mut self.model.rope_tables;
-        let table = tables.iter().position(|table| table == frequencies).unwrap_or_else(|| {
-            tables.push(frequencies.to_vec());
+        let table = tables.iter().position(|table| table == rope).unwrap_or_else(|| {
+            tables.push(rope.clone());
             tables.len() - 1
         });
         self.same_shape(Op::Rope { table }, &[x])
+    }
+
+    /// A learned sink for each query head, for [`Attention::sinks`]. `name` is the tensor's own.
+    pub(crate) fn attention_sinks(&mut self, name: &str, heads: AttentionHeads) -> TensorId {
+        let part = Part::whole(heads.num_heads, Sharding::Rows(heads.num_kv_heads));
+        self.store(name, TensorKind::Bias, [part], Storage::Vector)[0]
     }
 
     /// Causal attention over queries, keys and values.

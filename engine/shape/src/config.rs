@@ -35,6 +35,10 @@ impl<'a> Config<'a> {
         })
     }
 
+    pub(crate) fn positive(self, key: &str) -> Result<Option<f64>> {
+        self.read(key, "a number above 0", |value| value.as_f64().filter(|number| *number > 0.0))
+    }
+
     pub(crate) fn flag(self, key: &str, default: bool) -> Result<bool> {
         Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default))
     }

@@ -52,7 +52,7 @@ pub enum Op {
     },
     /// The rotary position embedding of each head.
     Rope {
-        /// The index of its frequencies among the architecture's.
+        /// Its index among the architecture's rotary embeddings.
         table: usize,
     },
     /// Causal attention from queries to keys and values. Its outputs are the result and, on devices
@@ -80,13 +80,26 @@ pub struct AttentionHeads {
     pub head_dim: usize,
 }
 
-/// The settings of attention. Scores are scaled by `1 / √head_dim`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The settings of attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     /// The number and size of the heads.
     pub heads: AttentionHeads,
     /// A query sees only this many tokens, its own included.
     pub sliding_window: Option<usize>,
+    /// Multiplies the scores. With none, `1 / √head_dim` does.
+    pub scale: Option<f32>,
+    /// Bounds the scaled scores: each becomes `cap · tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// A learned score for each query head, which joins its softmax and has no value.
+    pub sinks: Option<TensorId>,
+}
+
+impl Attention {
+    /// Attention with the usual scale, no soft cap and no sinks.
+    pub fn new(heads: AttentionHeads, sliding_window: Option<usize>) -> Self {
+        Self { heads, sliding_window, scale: None, soft_cap: None, sinks: None }
+    }
 }
 
 /// The values of the forward pass that an op's backward pass reads.

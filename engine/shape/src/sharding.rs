@@ -20,6 +20,8 @@ impl Attention {
             group: num_heads / num_kv_heads,
             dim: head_dim,
             window: self.sliding_window,
+            scale: self.scale,
+            soft_cap: self.soft_cap,
         }
     }
 }

@@ -46,7 +46,7 @@ impl AttentionKernels {
 
     /// The kernels' `Heads`, and the number of tokens in `x`.
     fn heads(&self, heads: Heads, x: Qkv<&Buffer>) -> ([u64; 3], usize) {
-        let Heads { kv, group, dim, window } = heads;
+        let Heads { kv, group, dim, window, .. } = heads;
         if let Err(error) = check_head_dim(dim) {
             self.stream.fail(error);
         }

@@ -249,7 +249,7 @@ impl BackwardWork {
 mod tests {
     use super::*;
 
-    const QWEN_HALF_B: Heads = Heads { kv: 2, group: 7, dim: 64, window: None };
+    const QWEN_HALF_B: Heads = Heads::new(2, 7, 64);
 
     /// Each prompt with its responses.
     fn tree(prompts: usize, prompt_tokens: usize, responses: &[usize]) -> Vec<SegmentNode> {

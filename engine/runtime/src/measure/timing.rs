@@ -133,7 +133,7 @@ fn gemms(cpu: &Cpu, cold: &mut [f32]) -> (ByTokens, ByTokens) {
 }
 
 fn attention(cpu: &Cpu, cold: &mut [f32]) -> ([f64; 2], f64) {
-    let heads = Heads { kv: 4, group: 2, dim: 64, window: None };
+    let heads = Heads::new(4, 2, 64);
     let segments = 8;
     let pages_a_segment = 2;
     let len = pages_a_segment * PAGE_TOKENS;
@@ -157,7 +157,7 @@ fn attention(cpu: &Cpu, cold: &mut [f32]) -> ([f64; 2], f64) {
     let pairs = segments * len * len / 2 * q_width;
     let forward = time(pairs, || {
         cpu.store_kv(heads, &whole, &k, &v, &mut pages);
-        cpu.attend(heads, &whole, &q, &pages, &mut out);
+        cpu.attend(heads, &whole, &q, &pages, &mut out, None);
     });
     let rows: Vec<SegmentNode> = whole
         .iter()
@@ -165,7 +165,7 @@ fn attention(cpu: &Cpu, cold: &mut [f32]) -> ([f64; 2], f64) {
         .collect();
     let backward = time(pairs, || {
         let dx = Qkv { q: &mut *out, k: &mut dk, v: &mut dv };
-        cpu.attend_backward(heads, &rows, Qkv { q: &q, k: &k, v: &v }, &q, dx);
+        cpu.attend_backward(heads, &rows, Qkv { q: &q, k: &k, v: &v }, &q, dx, None);
     });
     let passes = pages.len() / (segments * pages_a_segment);
     let decode = time(passes * segments * len * 2 * kv_width, || {
@@ -186,6 +186,7 @@ fn attention(cpu: &Cpu, cold: &mut [f32]) -> ([f64; 2], f64) {
                 &q[..segments * q_width],
                 pages,
                 &mut out[..segments * q_width],
+                None,
             );
         }
     });

@@ -10,6 +10,7 @@ use crate::builder::{Linear, Mlp, ModelBuilder, Sizes};
 use crate::config::Config;
 use crate::head::Head;
 use crate::op::{Attention, Norm};
+use crate::rope::{Rope, RopeDefaults};
 
 pub(super) fn gemma3(config: Config, head: Head) -> Result<Architecture> {
     config.require("hidden_activation", &["gelu_pytorch_tanh", "gelu_new", "gelu_fast"])?;
@@ -56,7 +57,7 @@ pub(super) fn gemma3(config: Config, head: Head) -> Result<Architecture> {
             let k = b.head_norm(k, "self_attn.k_norm", norm, heads);
             let [q, k] = [q, k].map(|x| b.rope(x, rope));
             let q = b.scale(q, query_scale);
-            let h = b.attention([q, k, v], Attention { heads, sliding_window });
+            let h = b.attention([q, k, v], Attention::new(heads, sliding_window));
             let h = b.o_proj(h, "self_attn.o_proj", linear);
             let h = b.norm(h, "post_attention_layernorm", norm);
             let x = b.add(x, h);
@@ -73,8 +74,7 @@ pub(super) fn gemma3(config: Config, head: Head) -> Result<Architecture> {
 /// The rotary frequencies of the full-attention layers, and those of the sliding-window layers.
 /// Published configs have `rope_theta`, `rope_scaling` and `rope_local_base_freq`, and transformers 5
 /// writes an object for each type of layer instead.
-fn rope(config: Config, head_dim: usize) -> Result<(Vec<f32>, Vec<f32>)> {
-    config.refuse_partial_rope()?;
+fn rope(config: Config, head_dim: usize) -> Result<(Rope, Rope)> {
     let by_type = config.section("rope_parameters");
     let mut global = by_type.section("full_attention");
     let global_theta = global.number("rope_theta")?.or(config.number("rope_theta")?);
@@ -83,7 +83,15 @@ fn rope(config: Config, head_dim: usize) -> Result<(Vec<f32>, Vec<f32>)> {
     }
     let local_theta = config.number("rope_local_base_freq")?.unwrap_or(10_000.0);
     Ok((
-        global.rope_frequencies(config, head_dim, global_theta.unwrap_or(1_000_000.0))?,
-        by_type.section("sliding_attention").rope_frequencies(config, head_dim, local_theta)?,
+        global.rope_within(
+            config,
+            head_dim,
+            RopeDefaults::whole(global_theta.unwrap_or(1_000_000.0)),
+        )?,
+        by_type.section("sliding_attention").rope_within(
+            config,
+            head_dim,
+            RopeDefaults::whole(local_theta),
+        )?,
     ))
 }

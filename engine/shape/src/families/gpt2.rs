@@ -42,7 +42,7 @@ pub(super) fn gpt2(config: Config, head: Head) -> Result<Architecture> {
         model.layer(&format!("transformer.h.{layer}."), |b, x| {
             let h = b.norm(x, "ln_1", norm);
             let qkv = b.fused_qkv_proj(h, "attn.c_attn", heads, linear);
-            let h = b.attention(qkv, Attention { heads, sliding_window: None });
+            let h = b.attention(qkv, Attention::new(heads, None));
             let h = b.o_proj(h, "attn.c_proj", linear);
             let x = b.add(x, h);
 

@@ -1,6 +1,4 @@
-//! The groups of config keys that several families read alike: heads, rotary embeddings and windows.
-
-use std::f64::consts::TAU;
+//! The groups of config keys that several families read alike: heads, windows and multipliers.
 
 use rollgraph_error::Result;
 use serde_json::Value;
@@ -10,7 +8,37 @@ use crate::op::AttentionHeads;
 
 const HEAD_DIM_MAX: usize = 4096;
 
+/// Granite's four constant factors.
+#[derive(Clone, Copy)]
+pub(super) struct Multipliers {
+    /// Multiplies the embeddings.
+    pub(super) embedding: f32,
+    /// Multiplies attention's scores, in place of `1 / √head_dim`.
+    pub(super) attention: Option<f32>,
+    /// Multiplies each branch before it joins the residual stream.
+    pub(super) residual: f32,
+    /// Multiplies the vocabulary's logits.
+    pub(super) logits: f32,
+}
+
+impl Default for Multipliers {
+    fn default() -> Self {
+        Self { embedding: 1.0, attention: None, residual: 1.0, logits: 1.0 }
+    }
+}
+
 impl Config<'_> {
+    /// The multipliers of a config of Granite's, all of which are 1 by default.
+    pub(super) fn granite_multipliers(self) -> Result<Multipliers> {
+        let factor = |key| self.positive(key).map(|factor| factor.unwrap_or(1.0));
+        Ok(Multipliers {
+            embedding: factor("embedding_multiplier")? as f32,
+            attention: Some(factor("attention_multiplier")? as f32),
+            residual: factor("residual_multiplier")? as f32,
+            logits: factor("logits_scaling")?.recip() as f32,
+        })
+    }
+
     /// `num_heads` query heads, with the config's `num_key_value_heads` and `head_dim`. The defaults are
     /// what the family's config class in transformers takes for a missing key. If `default_kv_heads`
     /// does not divide `num_heads`, or the key is null, each query head has its own KV head.
@@ -32,65 +60,6 @@ impl Config<'_> {
             return Err(self.malformed("head_dim", &format!("an even number up to {HEAD_DIM_MAX}")));
         }
         Ok(AttentionHeads { num_heads, num_kv_heads, head_dim })
-    }
-
-    /// The rotary frequencies of a config with one kind for all layers, in either of transformers' forms.
-    pub(super) fn rope(self, head_dim: usize, default_theta: f64) -> Result<Vec<f32>> {
-        self.refuse_partial_rope()?;
-        let has_keys = |table: &Value| table.as_object().is_none_or(|keys| !keys.is_empty());
-        let has_scaling = self.get("rope_scaling").is_some_and(has_keys);
-        let rope = self.section(if has_scaling { "rope_scaling" } else { "rope_parameters" });
-        let layer_types = ["full_attention", "sliding_attention"];
-        if let Some(key) = layer_types.into_iter().find(|key| rope.get(key).is_some()) {
-            return Err(rope
-                .unsupported(key)
-                .hint("all layers must have the same rotary parameters"));
-        }
-        let theta = self.number("rope_theta")?.unwrap_or(default_theta);
-        rope.rope_frequencies(self, head_dim, theta)
-    }
-
-    /// The rotary frequencies that this object of RoPE parameters gives, within the whole `config`.
-    pub(super) fn rope_frequencies(
-        self,
-        config: Self,
-        head_dim: usize,
-        default_theta: f64,
-    ) -> Result<Vec<f32>> {
-        self.refuse_partial_rope()?;
-        let theta = self.number("rope_theta")?.unwrap_or(default_theta);
-        // In f32, as transformers has it: the rounding of a frequency is multiplied by the position.
-        let plain = (0..head_dim / 2)
-            .map(|pair| (theta as f32).powf((2 * pair) as f32 / head_dim as f32).recip());
-        let key = if self.get("rope_type").is_some() { "rope_type" } else { "type" };
-        let needed = |key| self.number(key)?.ok_or_else(|| self.malformed(key, "a number"));
-        match self.text(key)?.unwrap_or("default") {
-            "default" => Ok(plain.collect()),
-            "linear" => needed("factor").map(|factor| plain.map(|f| f / factor as f32).collect()),
-            "llama3" => {
-                let low = needed("low_freq_factor")?;
-                let high = needed("high_freq_factor")?;
-                let factor = needed("factor")?;
-                let key = "original_max_position_embeddings";
-                let trained = config.number(key)?.map_or(needed(key), Ok)?;
-                let stretch = |frequency: f32| {
-                    let turns = trained * f64::from(frequency) / TAU;
-                    let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-                    (f64::from(frequency) * (kept + (1.0 - kept) / factor)) as f32
-                };
-                Ok(plain.map(stretch).collect())
-            }
-            _ => Err(self
-                .unsupported(key)
-                .hint("the supported kinds are default, linear and llama3")),
-        }
-    }
-
-    pub(super) fn refuse_partial_rope(self) -> Result<()> {
-        match self.number("partial_rotary_factor")? {
-            Some(factor) if factor != 1.0 => Err(self.unsupported("partial_rotary_factor")),
-            _ => Ok(()),
-        }
     }
 
     /// The config's `sliding_window`. A missing key means `default`, and a null means no window.

@@ -1,13 +1,16 @@
-//! Llama, and the families that differ from it only in options: Mistral, Qwen2, Qwen3 and SmolLM3.
+//! Llama, and the families that differ from it only in options: Mistral, Qwen2, Qwen3, SmolLM3 and Granite.
 
 use rollgraph_error::Result;
 use rollgraph_numerics::{Activation, NormKind};
 
+use super::keys::Multipliers;
 use crate::architecture::Architecture;
-use crate::builder::{Linear, Mlp, ModelBuilder, Sizes};
+use crate::block::ValueId;
+use crate::builder::{BlockBuilder, Linear, Mlp, ModelBuilder, Sizes};
 use crate::config::Config;
 use crate::head::Head;
 use crate::op::{Attention, Norm};
+use crate::rope::RopeDefaults;
 
 /// The usual names of a layer's modules.
 pub(super) const QKV: [&str; 3] = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"];
@@ -16,35 +19,47 @@ pub(super) const MLP: [&str; 3] = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_pro
 /// How a family differs from the plainest Llama. The defaults are what its config class in
 /// transformers takes for a missing key.
 #[derive(Default)]
-struct Options {
+pub(super) struct Options {
     /// With none, as many as there are query heads.
-    default_kv_heads: Option<usize>,
+    pub(super) default_kv_heads: Option<usize>,
     /// With none, the heads divide the residual stream.
-    default_head_dim: Option<usize>,
-    default_positions: usize,
+    pub(super) default_head_dim: Option<usize>,
+    pub(super) default_positions: usize,
     /// With none, 10,000.
-    default_rope_theta: Option<f64>,
-    qkv_bias: bool,
-    o_bias: bool,
-    mlp_bias: bool,
-    qk_norm: bool,
+    pub(super) default_rope_theta: Option<f64>,
+    pub(super) qkv_bias: bool,
+    pub(super) o_bias: bool,
+    pub(super) mlp_bias: bool,
+    pub(super) qk_norm: bool,
     /// Each layer's sliding window.
-    windows: Vec<Option<usize>>,
+    pub(super) windows: Vec<Option<usize>>,
     /// The indices of the layers without rotary embeddings (NoPE).
-    nope_layers: Vec<usize>,
+    pub(super) nope_layers: Vec<usize>,
+    pub(super) multipliers: Multipliers,
 }
 
 pub(super) fn llama(config: Config, head: Head) -> Result<Architecture> {
+    build(config, head, llama_options(config)?)
+}
+
+pub(super) fn granite(config: Config, head: Head) -> Result<Architecture> {
+    build(config, head, granite_options(config)?)
+}
+
+pub(super) fn granite_options(config: Config) -> Result<Options> {
+    Ok(Options { multipliers: config.granite_multipliers()?, ..llama_options(config)? })
+}
+
+fn llama_options(config: Config) -> Result<Options> {
     let attention_bias = config.flag("attention_bias", false)?;
-    let options = Options {
+    Ok(Options {
         default_positions: 2048,
         qkv_bias: attention_bias,
         o_bias: attention_bias,
         mlp_bias: config.flag("mlp_bias", false)?,
         windows: vec![None; config.layers("num_hidden_layers")?],
         ..Options::default()
-    };
-    build(config, head, options)
+    })
 }
 
 pub(super) fn mistral(config: Config, head: Head) -> Result<Architecture> {
@@ -121,6 +136,21 @@ fn nope_layers(config: Config) -> Result<Vec<usize>> {
 }
 
 fn build(config: Config, head: Head, options: Options) -> Result<Architecture> {
+    let mlp = Mlp {
+        width: config.size("intermediate_size")?,
+        activation: Activation::Silu,
+        linear: Linear::new(options.mlp_bias),
+    };
+    build_with(config, head, options, |b, _, h| b.gated_mlp(h, MLP, mlp))
+}
+
+/// A Llama whose MLPs `feed_forward` writes, from a layer's index and the output of its second norm.
+pub(super) fn build_with(
+    config: Config,
+    head: Head,
+    options: Options,
+    feed_forward: impl Fn(&mut BlockBuilder, usize, ValueId) -> ValueId,
+) -> Result<Architecture> {
     config.require("hidden_act", &["silu", "swish"])?;
     config.refuse_if_set(&["rope_interleaved"])?;
     let sizes = Sizes {
@@ -134,16 +164,16 @@ fn build(config: Config, head: Head, options: Options) -> Result<Architecture> {
         options.default_kv_heads.unwrap_or(num_heads),
         options.default_head_dim.unwrap_or(sizes.hidden / num_heads),
     )?;
-    let rope = config.rope(heads.head_dim, options.default_rope_theta.unwrap_or(10_000.0))?;
+    let theta = options.default_rope_theta.unwrap_or(10_000.0);
+    let rope = config.rope(heads.head_dim, RopeDefaults::whole(theta))?;
     let epsilon = config.number("rms_norm_eps")?.unwrap_or(1e-6) as f32;
     let norm = Norm { kind: NormKind::Rms, epsilon };
-    let mlp = Mlp {
-        width: config.size("intermediate_size")?,
-        activation: Activation::Silu,
-        linear: Linear::new(options.mlp_bias),
-    };
+    let Multipliers { embedding, attention: scale, residual, logits } = options.multipliers;
 
-    let mut model = ModelBuilder::new(sizes, |b| b.embedding("model.embed_tokens"));
+    let mut model = ModelBuilder::new(sizes, |b| {
+        let x = b.embedding("model.embed_tokens");
+        b.scale(x, embedding)
+    });
     for (layer, sliding_window) in options.windows.iter().copied().enumerate() {
         model.layer(&format!("model.layers.{layer}."), |b, x| {
             let h = b.norm(x, "input_layernorm", norm);
@@ -155,14 +185,21 @@ fn build(config: Config, head: Head, options: Options) -> Result<Architecture> {
             if !options.nope_layers.contains(&layer) {
                 [q, k] = [q, k].map(|x| b.rope(x, &rope));
             }
-            let h = b.attention([q, k, v], Attention { heads, sliding_window });
+            let h = b
+                .attention([q, k, v], Attention { scale, ..Attention::new(heads, sliding_window) });
             let h = b.o_proj(h, "self_attn.o_proj", Linear::new(options.o_bias));
+            let h = b.scale(h, residual);
             let x = b.add(x, h);
 
             let h = b.norm(x, "post_attention_layernorm", norm);
-            let h = b.gated_mlp(h, MLP, mlp);
+            let h = feed_forward(b, layer, h);
+            let h = b.scale(h, residual);
             b.add(x, h)
         });
     }
-    Ok(model.finish(head, |b, x| b.norm(x, "model.norm", norm)))
+    Ok(model.finish(head, |b, x| {
+        let h = b.norm(x, "model.norm", norm);
+        // The head is linear, and its input is far smaller than the logits.
+        if matches!(head, Head::Vocabulary { .. }) { b.scale(h, logits) } else { h }
+    }))
 }

@@ -102,10 +102,10 @@ mod tests {
         for (change, named) in [
             (json!({"model_type": "gemma"}), "`gemma`"),
             (json!({"hidden_act": "relu"}), "`hidden_act` = \"relu\""),
-            (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "\"yarn\""),
+            (json!({"rope_scaling": {"type": "dynamic", "factor": 4}}), "\"dynamic\""),
             (json!({"rope_parameters": {"rope_type": "dynamic"}}), "\"dynamic\""),
             (json!({"rope_parameters": {"full_attention": {}}}), "`full_attention`"),
-            (json!({"rope_scaling": {}, "rope_parameters": {"rope_type": "yarn"}}), "\"yarn\""),
+            (json!({"rope_scaling": {}, "rope_parameters": {"rope_type": "axial"}}), "\"axial\""),
             (json!({"is_causal": false}), "`is_causal`"),
             (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
             (json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
