@@ -34,7 +34,7 @@ mod weights;
 pub use activation_cache::ActivationCache;
 pub use adamw::AdamW;
 pub use batch::TokenSequence;
-pub use decoder::Decoder;
+pub use decoder::{Decoder, Progress};
 pub use export::{export, export_adapters};
 pub use generate::generate;
 pub use head::Scores;

@@ -1,8 +1,11 @@
 //! Continuous batching, one forward pass at a time: waiting prompts join the batch as finished
 //! responses are taken.
 
+mod prefix_cache;
+mod requests;
 mod schedule;
 mod seen;
+mod top_logprobs;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -12,8 +15,12 @@ use rollgraph_device::{PAGE_TOKENS, PageSpan, SamplingParams, mix};
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Footprint};
 
+use self::prefix_cache::PrefixCache;
+pub use self::requests::Progress;
+use self::requests::RequestSettings;
 use self::schedule::ScheduledPass;
 use self::seen::SeenTokens;
+use self::top_logprobs::TopLogprobs;
 use crate::batch::PrefixHash;
 use crate::kv_cache::KvCache;
 use crate::mesh::Mesh;
@@ -27,12 +34,15 @@ use crate::request::{Request, Response, Sampling};
 /// until the caller takes or resumes it, unless a running one needs the pages. Every rank of the
 /// replica makes the same calls and gets the same answers.
 pub struct Decoder {
+    /// The budgets. All other settings are read from each sequence's own.
     sampling: Sampling<'static>,
-    end_ids: Vec<u32>,
+    /// The settings of the requests that bring none.
+    defaults: Arc<RequestSettings>,
     ends_turn: Option<Box<EndsTurn>>,
     /// The most tokens in a sequence, prompt included, that the model allows.
     max_positions: usize,
     cache: KvCache,
+    prefix_cache: PrefixCache,
     /// The size of a page on the rank where it is largest, so that all ranks count alike.
     page_bytes: usize,
     sequences: BTreeMap<usize, RunningSequence>,
@@ -64,6 +74,7 @@ struct InFlightPass {
     sampled_for: Vec<Option<usize>>,
     /// On the last stage, each output's token and its log-probability.
     sampled: Vec<(u32, f32)>,
+    top: TopLogprobs,
 }
 
 /// A request whose prompt has not been prefilled yet.
@@ -72,6 +83,7 @@ struct WaitingRequest {
     keys: Vec<u64>,
     first_response: usize,
     prior_tokens: usize,
+    settings: Arc<RequestSettings>,
 }
 
 /// A prompt's part of the KV cache, which its responses share.
@@ -81,6 +93,8 @@ struct CachedPrompt {
     hash: PrefixHash,
     /// The version of the weights that prefilled the prompt.
     version: u64,
+    /// How many of the prompt's first tokens are in pages that another sequence filled.
+    reused_tokens: usize,
 }
 
 /// A response's part of the KV cache.
@@ -116,6 +130,9 @@ struct RunningSequence {
     /// How many of the prompt's last tokens count towards the response's length limits.
     prior_tokens: usize,
     seen: SeenTokens,
+    settings: Arc<RequestSettings>,
+    /// For each sampled token, the likeliest tokens there, if the request asked for them.
+    top_logprobs: Vec<Vec<(u32, f32)>>,
 }
 
 impl Decoder {
@@ -123,10 +140,11 @@ impl Decoder {
     pub fn new(mesh: &Mesh, architecture: &Architecture, sampling: Sampling) -> Self {
         Self {
             sampling: Sampling { end_ids: &[], ..sampling },
-            end_ids: sampling.end_ids.to_vec(),
+            defaults: RequestSettings::new(sampling, 0),
             ends_turn: None,
             max_positions: architecture.positions,
             cache: KvCache::persistent(mesh, architecture),
+            prefix_cache: PrefixCache::default(),
             page_bytes: Footprint::new(architecture, mesh.layout).cache_bytes(PAGE_TOKENS),
             sequences: BTreeMap::new(),
             slots: (0..mesh.layout.pp).map(|_| MicroBatchSlot::default()).collect(),
@@ -164,6 +182,15 @@ impl Decoder {
     /// Queues a partial rollout: a `request` whose prompt ends in the first `prior_tokens` of its
     /// responses. That must be fewer than `max_new_tokens`.
     pub fn add_partial(&mut self, request: &Request, prior_tokens: usize) -> Range<usize> {
+        self.queue(request, prior_tokens, Arc::clone(&self.defaults))
+    }
+
+    fn queue(
+        &mut self,
+        request: &Request,
+        prior_tokens: usize,
+        settings: Arc<RequestSettings>,
+    ) -> Range<usize> {
         let slot = self.requests_added % self.slots.len();
         let first_response = self.responses_added;
         if !request.keys.is_empty() {
@@ -174,6 +201,7 @@ impl Decoder {
                 keys,
                 first_response,
                 prior_tokens,
+                settings,
             });
         }
         self.requests_added += 1;
@@ -223,14 +251,17 @@ impl Decoder {
     pub fn step(&mut self, policy: &mut Policy) -> Result<Vec<usize>> {
         let Policy { mesh, version, .. } = *policy;
         let slot = self.next_slot;
+        self.trim_prefix_cache(slot, version);
         let ScheduledPass { batch, sampled_for } = self.schedule(slot, version)?;
         if mesh.any_in_lockstep(!batch.ids.is_empty())? {
             let mut sampled = Vec::new();
+            let mut top = TopLogprobs::new(&self.sequences, &sampled_for);
             // Rows that attend to keys of older weights are not what an update would compute.
             let mut cached =
                 self.sequences.values().filter_map(|sequence| sequence.cached.as_ref());
             let is_fresh = cached.all(|cached| cached.prefix.version == version);
             if let Some(logits) = policy.forward(&batch, &mut self.cache, is_fresh)? {
+                top.compute(mesh, &logits)?;
                 sampled = mesh.device.sample(logits, &self.sampling_params(&sampled_for))?;
             }
             if !sampled.is_empty() {
@@ -240,8 +271,12 @@ impl Decoder {
                     .collect();
                 (0..mesh.layout.pp - 1).try_for_each(|to| mesh.pp.send(to, &words))?;
             }
-            self.slots[slot].in_flight =
-                (!batch.ids.is_empty()).then_some(InFlightPass { version, sampled_for, sampled });
+            self.slots[slot].in_flight = (!batch.ids.is_empty()).then_some(InFlightPass {
+                version,
+                sampled_for,
+                sampled,
+                top,
+            });
         }
         self.next_slot = (slot + 1) % self.slots.len();
         self.process_outputs(mesh, self.next_slot)
@@ -263,15 +298,15 @@ impl Decoder {
     }
 
     fn sampling_params(&self, sampled_for: &[Option<usize>]) -> Vec<SamplingParams<'_>> {
-        let Sampling { temperature, greedy, top_p, top_k, min_p, repetition_penalty, .. } =
-            self.sampling;
-        let discarded = SamplingParams { temperature, greedy: true, ..SamplingParams::PLAIN };
+        let discarded = SamplingParams { greedy: true, ..SamplingParams::PLAIN };
         let params_of = |seq_id: usize| {
-            let RunningSequence { response, key, turn, prior_tokens, seen, .. } =
+            let RunningSequence { response, key, turn, prior_tokens, seen, settings, .. } =
                 &self.sequences[&seq_id];
+            let Sampling { temperature, greedy, top_p, top_k, min_p, repetition_penalty, .. } =
+                settings.sampling;
             let len = response.ids.len();
-            let banned = if prior_tokens + len - turn.start < self.sampling.min_new_tokens {
-                &self.end_ids[..]
+            let banned = if prior_tokens + len - turn.start < settings.sampling.min_new_tokens {
+                &settings.end_ids[..]
             } else {
                 &[]
             };
@@ -296,9 +331,11 @@ impl Decoder {
     fn process_outputs(&mut self, mesh: &Mesh, slot: usize) -> Result<Vec<usize>> {
         let slot = &mut self.slots[slot];
         let mut stopped = Vec::new();
-        let Some(InFlightPass { version, sampled_for, mut sampled }) = slot.in_flight.take() else {
+        let Some(InFlightPass { version, sampled_for, mut sampled, top }) = slot.in_flight.take()
+        else {
             return Ok(stopped);
         };
+        top.record(mesh, &mut self.sequences)?;
         if !mesh.is_last_stage() {
             let words = mesh.pp.receive(mesh.layout.pp - 1, 2 * sampled_for.len())?;
             sampled
@@ -311,7 +348,7 @@ impl Decoder {
                     "if it sampled well before, training has diverged: lower the learning rate",
                 ));
             }
-            let RunningSequence { response, turn, prior_tokens, seen, .. } =
+            let RunningSequence { response, turn, prior_tokens, seen, settings, .. } =
                 self.sequences.get_mut(&seq_id).expect("a running response has a running sequence");
             seen.extend(&[id]);
             response.ids.push(id);
@@ -319,10 +356,10 @@ impl Decoder {
             response.versions.push(version);
             let own = &response.ids[turn.start..];
             let may_end = |ends: &&EndsTurn| {
-                *prior_tokens + own.len() > self.sampling.min_new_tokens && ends(own)
+                *prior_tokens + own.len() > settings.sampling.min_new_tokens && ends(own)
             };
-            response.finished =
-                self.end_ids.contains(&id) || self.ends_turn.as_deref().filter(may_end).is_some();
+            response.finished = settings.end_ids.contains(&id)
+                || self.ends_turn.as_deref().filter(may_end).is_some();
             if response.finished || response.ids.len() >= turn.end {
                 slot.running.remove(&seq_id);
                 stopped.push(seq_id);

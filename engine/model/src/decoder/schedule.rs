@@ -85,7 +85,7 @@ impl Decoder {
         self.sampling.kv_cache_bytes / self.page_bytes
     }
 
-    fn free_pages(&self) -> usize {
+    pub(super) fn free_pages(&self) -> usize {
         self.pages_max().saturating_sub(self.cache.used_pages())
     }
 
@@ -142,12 +142,12 @@ impl Decoder {
         version: u64,
         pass: &mut ScheduledPass,
     ) {
-        let WaitingRequest { prompt, keys, first_response, prior_tokens } = request;
+        let WaitingRequest { prompt, keys, first_response, prior_tokens, settings } = request;
         let prefix = self.prefill(&prompt, version, &mut pass.batch);
         let last_row = pass.batch.ids.len() - 1;
         let positions_left = self.max_positions.saturating_sub(prompt.len());
         let siblings = first_response..first_response + keys.len();
-        let mut seen = SeenTokens::new(&self.sampling);
+        let mut seen = SeenTokens::new(&settings.sampling);
         seen.extend(&prompt);
         for (seq_id, key) in siblings.clone().zip(keys) {
             let sequence = RunningSequence {
@@ -157,9 +157,11 @@ impl Decoder {
                 prompt: Arc::clone(&prompt),
                 siblings: siblings.clone(),
                 cached: Some(CachedSequence::after(Arc::clone(&prefix))),
-                turn: 0..positions_left.min(self.sampling.max_new_tokens - prior_tokens),
+                turn: 0..positions_left.min(settings.sampling.max_new_tokens - prior_tokens),
                 prior_tokens,
                 seen: seen.clone(),
+                settings: Arc::clone(&settings),
+                top_logprobs: Vec::new(),
             };
             self.sequences.insert(seq_id, sequence);
             self.slots[slot].running.insert(seq_id);
@@ -179,6 +181,8 @@ impl Decoder {
             let prefix = &sequence.cached.as_ref()?.prefix;
             (prefix.version == version).then(|| (common(&sequence.prompt), prefix))
         });
+        let finished = self.prefix_cache.nearest(ids);
+        let candidates = candidates.chain(finished.map(|(other, prefix)| (common(other), prefix)));
         let (shared, mut spans) = match candidates.max_by_key(|(common, _)| *common) {
             Some((common, prefix)) => (common, first_tokens(&prefix.spans, common)),
             None => (0, Vec::new()),
@@ -186,7 +190,8 @@ impl Decoder {
         self.cache.retain(&spans);
         spans.extend(self.cache.pages_for(ids.len() - shared));
         let rows = batch.push(PrefixHash::of(&ids[..shared]), &ids[shared..], spans.clone());
-        Arc::new(CachedPrompt { spans, hash: batch.hashes[rows.end - 1], version })
+        let hash = batch.hashes[rows.end - 1];
+        Arc::new(CachedPrompt { spans, hash, version, reused_tokens: shared })
     }
 
     /// The KV cache of a response's prompt, if another response to that prompt still has it.

@@ -3,6 +3,7 @@
 
 mod preemption;
 mod savings;
+mod serving;
 
 use std::fs;
 use std::path::{Path, PathBuf};
