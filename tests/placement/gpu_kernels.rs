@@ -6,7 +6,7 @@ use rollgraph::Precision;
 use rollgraph_cpu::Cpu;
 use rollgraph_cuda_host::dry_run;
 use rollgraph_device::{
-    Buffer, Device, Heads, PAGE_TOKENS, PageSpan, Pages, Qkv, Segment, SegmentNode,
+    Buffer, Device, Heads, PAGE_TOKENS, PagePool, PageSpan, Pages, Qkv, Segment, SegmentNode,
 };
 
 fn gpu(precision: Precision) -> Box<dyn Device> {
@@ -37,23 +37,24 @@ fn assert_close(found: &[Vec<f32>], due: &[Vec<f32>], what: &str) {
 fn attention(device: &dyn Device, heads: Heads, tree: &[(Option<usize>, usize)]) -> Vec<Vec<f32>> {
     let mut runs = Vec::<Segment>::new();
     let mut rows = Vec::new();
-    let mut pages = Vec::new();
+    let mut page_count = 0;
     let mut tokens = 0;
     for &(parent, len) in tree {
         let mut context = parent.map_or(Vec::new(), |parent| runs[parent].context.clone());
         for first in (0..len).step_by(PAGE_TOKENS) {
-            context.push(PageSpan { page: pages.len(), len: PAGE_TOKENS.min(len - first) });
-            pages.push(Some(device.zeros(heads.page_len())));
+            context.push(PageSpan { page: page_count, len: PAGE_TOKENS.min(len - first) });
+            page_count += 1;
         }
         runs.push(Segment { rows: tokens..tokens + len, context });
         rows.push(SegmentNode { parent, rows: tokens..tokens + len });
         tokens += len;
     }
+    let mut pages = PagePool::with_pages(device, heads.page_len(), page_count);
     let len = tokens * heads.kv * heads.dim;
     let [q, k, v, dy] = [(0, heads.group), (1, 1), (2, 1), (3, heads.group)]
         .map(|(seed, heads)| random(device, seed, len * heads));
     let x = Qkv { q, k, v };
-    let y = device.attend(heads, &runs, x.as_ref(), Pages { pages: &mut pages, start: 0 }, None);
+    let y = device.attend(heads, &runs, x.as_ref(), Pages { pool: &mut pages, start: 0 }, None);
     let dx = device.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &dy, None);
     read(device, &[&y.values, &dx.q, &dx.k, &dx.v])
 }
@@ -120,20 +121,21 @@ fn a_backward_pass_that_recomputes_uploads_its_tables_once() {
     let rows = [SegmentNode { parent: None, rows: 0..5 }];
     let [q, k, v, dy] = [(); 4].map(|()| gpu.scratch(5 * heads.dim));
     let x = Qkv { q, k, v };
-    let uploads_of_three_layers = |pages: &mut [Option<Buffer>]| {
+    let uploads_of_three_layers = |pool: &mut PagePool| {
         for layer in 0..3 {
             let y = gpu.attend(
                 heads,
                 &runs,
                 x.as_ref(),
-                Pages { pages, start: layer * heads.page_len() },
+                Pages { pool, start: layer * heads.page_len() },
                 None,
             );
             gpu.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &dy, None);
         }
         dry_run::take_counts()[0].uploads
     };
-    let [mut first, mut second] = [(); 2].map(|()| [Some(gpu.scratch(3 * heads.page_len()))]);
+    let [mut first, mut second] =
+        [(); 2].map(|()| PagePool::with_pages(&*gpu, 3 * heads.page_len(), 1));
     assert_eq!(uploads_of_three_layers(&mut first), 2);
     // Only the forward tables hold addresses of pages.
     assert_eq!(uploads_of_three_layers(&mut second), 1);

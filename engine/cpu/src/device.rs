@@ -259,12 +259,7 @@ impl Device for Cpu {
         pages: Pages,
         sinks: Option<View>,
     ) -> AttentionOutput {
-        let layer = pages.start..pages.start + heads.page_len();
-        let mut pages: Vec<_> = (pages.pages.iter_mut())
-            .map(|page| {
-                page.as_mut().map_or(&mut [][..], |page| &mut values_mut(page)[layer.clone()])
-            })
-            .collect();
+        let mut pages = pages.pool.host_pages(pages.start..pages.start + heads.page_len());
         self.store_kv(heads, segments, values_of(x.k), values_of(x.v), &mut pages);
         let mut values = self.scratch(x.q.len());
         let sinks = sinks.map(|sinks| mat(sinks).dense());

@@ -1,7 +1,9 @@
 //! Compiles the GPU's kernels for the host, as C.
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/shim.c");
+    for file in ["shim.c", "shim_instructions.h", "shim_probes.h"] {
+        println!("cargo::rerun-if-changed=src/{file}");
+    }
     println!("cargo::rerun-if-changed=../kernels");
     cc::Build::new()
         .file("src/shim.c")

@@ -11,6 +11,11 @@
 #define EACH_IN_BLOCK(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
 #define EACH_IN_WARP(i, count) for (int i = LANE; i < (count); i += 32)
 
+// The first and the second of a pair of bf16 values.
+DEVICE float low_bf16(unsigned pair) { return __uint_as_float(pair << 16); }
+
+DEVICE float high_bf16(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
+
 DEVICE i64 row_of_warp(void) { return (i64)blockIdx.x * (blockDim.x / 32) + WARP; }
 
 // Reductions over each `lanes` neighbouring lanes. Every one of those lanes gets the result.

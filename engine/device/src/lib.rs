@@ -2,12 +2,14 @@
 //! same code runs wherever they lie.
 
 mod buffer;
+mod pages;
 
 use std::borrow::Cow;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 pub use buffer::{Buffer, SliceMut, View};
+pub use pages::{PagePool, Pages};
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
 pub use rollgraph_numerics::*;
@@ -21,23 +23,6 @@ pub struct NormParams<'a> {
     pub epsilon: f32,
     /// The kind of norm.
     pub kind: NormKind,
-}
-
-/// One layer's part of a paged KV cache. Each device chooses the order within a page.
-pub struct Pages<'a> {
-    /// The pages by index, with `None` where a page is free.
-    pub pages: &'a mut [Option<Buffer>],
-    /// Where the layer's [`Heads::page_len`] values start in each page.
-    pub start: usize,
-}
-
-/// Attention sinks in a backward pass: a learned score for each query head, which joins its softmax
-/// after the scale and the soft cap, and has no value.
-pub struct Sinks<'a> {
-    /// The scores, as `[head]`.
-    pub values: View<'a>,
-    /// The sum to which their gradient is added.
-    pub gradient: &'a mut Buffer,
 }
 
 /// The result of attention.
@@ -152,6 +137,11 @@ pub trait Device: Send + Sync {
     /// for each token. `sign` is 1, or −1 for the backward pass.
     fn rotate(&self, x: &mut Buffer, angles: View, head_dim: usize, sign: f32);
 
+    /// A short-lived buffer with arbitrary contents, of the dtype in which the device caches keys and
+    /// values.
+    fn kv_scratch(&self, len: usize) -> Buffer {
+        self.scratch(len)
+    }
     /// Stores the batch's keys and values in `pages`, and attends from its queries to their context.
     /// `sinks` are as in [`Sinks`].
     fn attend(

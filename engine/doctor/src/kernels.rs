@@ -4,8 +4,8 @@
 use rollgraph_cpu::Cpu;
 use rollgraph_device::{
     Activation, AdamStep, Buffer, DType, Device, Heads, LogitGradient, MomentRegion, NormKind,
-    NormParams, PAGE_TOKENS, PageSpan, Pages, Precision, Qkv, SamplingParams, Segment, SegmentNode,
-    mix,
+    NormParams, PAGE_TOKENS, PagePool, PageSpan, Pages, Precision, Qkv, SamplingParams, Segment,
+    SegmentNode, mix,
 };
 use rollgraph_error::Result;
 
@@ -215,8 +215,8 @@ fn rotary(device: &dyn Device) -> Outputs {
 /// a decode step.
 fn attention(device: &dyn Device, heads: Heads) -> Outputs {
     let Heads { kv, group, dim, .. } = heads;
-    let mut pages: Vec<_> =
-        (0..7).map(|page| (page != 2).then(|| device.zeros(2 * heads.page_len()))).collect();
+    let mut pages = PagePool::with_pages(device, 2 * heads.page_len(), 7);
+    pages.release(2);
     let inputs = |seed: usize, tokens: usize| Qkv {
         q: spread(device, seed, tokens * kv * group * dim, 4.0),
         k: random(device, seed + 1, tokens * kv * dim),
@@ -241,7 +241,7 @@ fn attention(device: &dyn Device, heads: Heads) -> Outputs {
 
     let x = inputs(0, 109);
     let start = heads.page_len();
-    let y = device.attend(heads, &segments, x.as_ref(), Pages { pages: &mut pages, start }, None);
+    let y = device.attend(heads, &segments, x.as_ref(), Pages { pool: &mut pages, start }, None);
     let dx = device.attend_backward(
         heads,
         &rows,
@@ -252,13 +252,8 @@ fn attention(device: &dyn Device, heads: Heads) -> Outputs {
     );
     let next =
         [segment(0..1, &response(1, 36)), segment(1..2, &response(5, 2)), segment(2..5, &[(3, 5)])];
-    let decoded = device.attend(
-        heads,
-        &next,
-        inputs(4, 5).as_ref(),
-        Pages { pages: &mut pages, start },
-        None,
-    );
+    let decoded =
+        device.attend(heads, &next, inputs(4, 5).as_ref(), Pages { pool: &mut pages, start }, None);
     read(device, [&y.values, &dx.q, &dx.k, &dx.v, &decoded.values])
 }
 

@@ -191,7 +191,7 @@ fn attention(Side { device, .. }: Side, shape: ModelShape) -> Outputs {
         heads,
         &sequences.segments,
         x.as_ref(),
-        Pages { pages: &mut pages, start: 0 },
+        Pages { pool: &mut pages, start: 0 },
         None,
     );
     let dx = device.attend_backward(
@@ -205,7 +205,7 @@ fn attention(Side { device, .. }: Side, shape: ModelShape) -> Outputs {
     let step = sequences.decode_step();
     let next = qkv(device, 4, heads, step.len());
     let decoded =
-        device.attend(heads, &step, next.as_ref(), Pages { pages: &mut pages, start: 0 }, None);
+        device.attend(heads, &step, next.as_ref(), Pages { pool: &mut pages, start: 0 }, None);
     read(device, [&y.values, &dx.q, &dx.k, &dx.v, &decoded.values])
 }
 
@@ -223,13 +223,13 @@ fn long_decode(Side { device, .. }: Side, shape: ModelShape) -> Outputs {
         lone,
         &sequences.segments,
         x.as_ref(),
-        Pages { pages: &mut pages, start: 0 },
+        Pages { pool: &mut pages, start: 0 },
         None,
     );
     let step = sequences.decode_step();
     let next = qkv(device, 4, heads, step.len());
     let decoded =
-        device.attend(heads, &step, next.as_ref(), Pages { pages: &mut pages, start: 0 }, None);
+        device.attend(heads, &step, next.as_ref(), Pages { pool: &mut pages, start: 0 }, None);
     read(device, [&y.values, &decoded.values])
 }
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rollgraph_comm::Group;
 use rollgraph_device::{
-    AdamStep, Device, Heads, PAGE_TOKENS, PageSpan, Pages, Qkv, Segment, SegmentNode,
+    AdamStep, Device, Heads, PAGE_TOKENS, PagePool, PageSpan, Pages, Qkv, Segment, SegmentNode,
 };
 use rollgraph_error::Result;
 
@@ -54,9 +54,9 @@ pub(crate) fn measure(device: &dyn Device, group: &Group, scale: Scale) -> Resul
 
     let dim = if scale == Scale::Tiny { 8 } else { 64 };
     let heads = Heads::new(kv, 4, dim);
-    let mut pages =
-        Vec::from_iter((0..tokens / PAGE_TOKENS).map(|_| Some(device.zeros(heads.page_len()))));
-    let context = (0..pages.len()).map(|page| PageSpan { page, len: PAGE_TOKENS }).collect();
+    let page_count = tokens / PAGE_TOKENS;
+    let mut pages = PagePool::with_pages(device, heads.page_len(), page_count);
+    let context = (0..page_count).map(|page| PageSpan { page, len: PAGE_TOKENS }).collect();
     let segments = [Segment { rows: 0..tokens, context }];
     let rows = [SegmentNode { parent: None, rows: 0..tokens }];
     let [q, k, v] = [heads.group, 1, 1]
@@ -65,13 +65,8 @@ pub(crate) fn measure(device: &dyn Device, group: &Group, scale: Scale) -> Resul
     let flops = 6 * tokens * q.len();
     let x = Qkv { q, k, v };
     time(format!("attention, both ways, {tokens} tokens"), flops, "FLOP", &mut || {
-        let y = device.attend(
-            heads,
-            &segments,
-            x.as_ref(),
-            Pages { pages: &mut pages, start: 0 },
-            None,
-        );
+        let y =
+            device.attend(heads, &segments, x.as_ref(), Pages { pool: &mut pages, start: 0 }, None);
         device.attend_backward(heads, &rows, x.as_ref(), y.as_ref(), &x.q, None);
         Ok(())
     })?;

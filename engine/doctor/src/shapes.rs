@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use rollgraph_device::{Buffer, Device, Heads, PAGE_TOKENS, PageSpan, Qkv, Segment, SegmentNode};
+use rollgraph_device::{
+    Buffer, Device, Heads, PAGE_TOKENS, PagePool, PageSpan, Qkv, Segment, SegmentNode,
+};
 
 use crate::values::noise;
 
@@ -153,8 +155,8 @@ impl PagedSequences {
     }
 
     /// An empty KV cache with a page for every span of the sequences.
-    pub(crate) fn cache(&self, device: &dyn Device, heads: Heads) -> Vec<Option<Buffer>> {
-        (0..self.pages).map(|_| Some(device.zeros(heads.page_len()))).collect()
+    pub(crate) fn cache(&self, device: &dyn Device, heads: Heads) -> PagePool {
+        PagePool::with_pages(device, heads.page_len(), self.pages)
     }
 
     /// A decode step that computes each response's last token again.

@@ -188,9 +188,8 @@ fn attention(
     }
     let mut pages = sequences.cache(device, heads);
     let x = qkv(device, 0, heads, sequences.tokens());
-    let mut attend = |segments, x| {
-        device.attend(heads, segments, x, Pages { pages: &mut pages, start: 0 }, None)
-    };
+    let mut attend =
+        |segments, x| device.attend(heads, segments, x, Pages { pool: &mut pages, start: 0 }, None);
     let y = attend(&sequences.segments, x.as_ref());
     let step = sequences.decode_step();
     let next = qkv(device, 3, heads, step.len().max(1));

@@ -2,20 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use rollgraph_device::{Buffer, Device, PAGE_TOKENS, PageSpan, Pages};
+use rollgraph_device::{Device, PAGE_TOKENS, PagePool, PageSpan, Pages};
 use rollgraph_shape::{Architecture, Unit};
 
 use crate::mesh::Mesh;
 
 /// The keys and values of this rank's heads. Dropping it returns every page to the device.
 pub(crate) struct KvCache {
-    /// The number of values in a page.
-    page_len: usize,
+    pool: PagePool,
     /// Where each of the model's layers starts within a page, if it is one of this stage's.
     layer_starts: Vec<usize>,
     /// The reference count of each page. A page gets its memory when a pass first needs it.
     ref_counts: Vec<usize>,
-    pages: Vec<Option<Buffer>>,
     /// The pages whose reference count is 0.
     free: BTreeSet<usize>,
 }
@@ -48,21 +46,23 @@ pub(crate) fn pages_to_extend(spans: &[PageSpan], tokens: usize) -> usize {
 impl KvCache {
     /// A cache that keeps every layer of the stage, for decoding.
     pub(crate) fn persistent(mesh: &Mesh, architecture: &Architecture) -> Self {
-        let mut cache = Self { page_len: 0, ..Self::transient(mesh, architecture) };
+        let mut cache = Self::transient(mesh, architecture);
+        let mut page_len = 0;
         for (layer, len) in layer_lens(mesh, architecture) {
-            cache.layer_starts[layer] = cache.page_len;
-            cache.page_len += len;
+            cache.layer_starts[layer] = page_len;
+            page_len += len;
         }
+        cache.pool = PagePool::new(page_len);
         cache
     }
 
     /// A cache that each layer overwrites, for a batch that holds its whole context.
     pub(crate) fn transient(mesh: &Mesh, architecture: &Architecture) -> Self {
+        let page_len = layer_lens(mesh, architecture).map(|(_, len)| len).max().unwrap_or(0);
         Self {
-            page_len: layer_lens(mesh, architecture).map(|(_, len)| len).max().unwrap_or(0),
+            pool: PagePool::new(page_len),
             layer_starts: vec![0; architecture.layers()],
             ref_counts: Vec::new(),
-            pages: Vec::new(),
             free: BTreeSet::new(),
         }
     }
@@ -91,7 +91,6 @@ impl KvCache {
     fn new_page(&mut self) -> usize {
         let page = self.free.pop_first().unwrap_or_else(|| {
             self.ref_counts.push(0);
-            self.pages.push(None);
             self.ref_counts.len() - 1
         });
         self.ref_counts[page] = 1;
@@ -107,14 +106,14 @@ impl KvCache {
         for span in spans {
             self.ref_counts[span.page] -= 1;
             if self.ref_counts[span.page] == 0 {
-                self.pages[span.page] = None;
+                self.pool.release(span.page);
                 self.free.insert(span.page);
             }
         }
     }
 
     pub(crate) fn used_pages(&self) -> usize {
-        self.pages.len() - self.free.len()
+        self.ref_counts.len() - self.free.len()
     }
 
     /// The capacity of the pages in use, in tokens.
@@ -124,15 +123,12 @@ impl KvCache {
 
     /// Gives memory to the pages that are new since the last pass.
     pub(crate) fn allocate(&mut self, device: &dyn Device) {
-        for (page, _) in
-            self.pages.iter_mut().zip(&self.ref_counts).filter(|(_, count)| **count > 0)
-        {
-            page.get_or_insert_with(|| device.scratch(self.page_len));
-        }
+        let used = (0..self.ref_counts.len()).filter(|page| self.ref_counts[*page] > 0);
+        self.pool.allocate(device, used);
     }
 
     /// Every page's part for `layer`.
     pub(crate) fn layer(&mut self, layer: usize) -> Pages<'_> {
-        Pages { start: self.layer_starts[layer], pages: &mut self.pages }
+        Pages { start: self.layer_starts[layer], pool: &mut self.pool }
     }
 }

@@ -18,6 +18,7 @@ typedef unsigned long long u64;
 // The least that a GPU of compute capability 8.0 or later lets a block have.
 #define SHARED_BYTES_MAX (99 << 10)
 #define GUARD_BYTES 1024
+#define COPIES_MAX 128
 
 struct Kernel {
   const char* name;
@@ -28,17 +29,29 @@ struct Kernel {
 
 enum State { READY, WAITING, DONE };
 
+// A copy to shared memory that has started. `from` is null for zeros.
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
 struct Thread {
   jmp_buf resume;
   void* stack;
   enum State state;
   // What it shows the rest of its warp. A lane can be one exchange ahead of another, hence two.
   unsigned shown[2][6], exchanges;
+  // The operands of the warp-wide instruction at which it waits.
+  void* result;
+  const void* operands[2];
+  struct Copy* copies;
+  unsigned copy_count;
 };
 
 struct Index { unsigned x, y; };
 
-static struct Kernel kernels[64];
+static struct Kernel kernels[256];
 static int kernel_count;
 
 static __thread struct Index threadIdx, blockIdx, blockDim, gridDim;
@@ -51,6 +64,10 @@ static __thread const void* arguments;
 // values.
 static __thread int DIM, EXACT;
 static __thread unsigned at_block_barrier, at_warp_barrier[THREADS_MAX / 32], blocks_run;
+static __thread size_t shared_bytes_given;
+static __thread u64 bank_conflicts;
+// What an instruction found wrong in the running launch, if anything.
+static __thread const char* fault;
 
 // The tile sizes, which are compile-time constants on a GPU. The back end reads the same
 // environment variable, and refuses a bad value before any launch.
@@ -133,17 +150,21 @@ static void mma(float c[4], const unsigned a[4], const unsigned b[2]) {
   }
 }
 
+#include "shim_instructions.h"
+
 #pragma GCC diagnostic ignored "-Wunknown-pragmas"
 #include "common.cu"
 #include "rows.cu"
 #include "layer.cu"
 #include "logits.cu"
 #include "attention.cu"
+#include "shim_probes.h"
 
 static void live(void) {
   for (;;) {
     yield();
     running->run(arguments);
+    if (threads[threadIdx.x].copy_count) fault = "a thread ended with copies in flight";
     threads[threadIdx.x].state = DONE;
   }
 }
@@ -152,6 +173,7 @@ static __attribute__((noinline)) void start(unsigned thread) {
   ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = threads[thread].stack = malloc(STACK_BYTES);
+  threads[thread].copies = malloc(COPIES_MAX * sizeof(struct Copy));
   context.uc_stack.ss_size = STACK_BYTES;
   context.uc_link = NULL;
   makecontext(&context, live, 0);
@@ -167,7 +189,7 @@ static __attribute__((noinline)) void resume(unsigned thread) {
 // Returns whether every thread reached the kernel's end.
 static int run_block(void) {
   unsigned count = blockDim.x, backwards = blocks_run++ % 2;
-  for (unsigned i = 0; i < count; i++) threads[i].state = READY, threads[i].exchanges = 0;
+  for (unsigned i = 0; i < count; i++) threads[i].state = READY, threads[i].exchanges = threads[i].copy_count = 0;
   for (int moved = 1; moved;) {
     moved = 0;
     for (unsigned warp = 0; warp < count; warp += 32) {
@@ -188,7 +210,7 @@ static int run_block(void) {
 
 // Frees the calling thread's coroutines.
 void shim_release(void) {
-  for (unsigned i = 0; threads && i < THREADS_MAX; i++) free(threads[i].stack);
+  for (unsigned i = 0; threads && i < THREADS_MAX; i++) free(threads[i].stack), free(threads[i].copies);
   free(threads);
   free(shared);
   threads = NULL, shared = NULL, at_block_barrier = 0;
@@ -204,22 +226,34 @@ const char* shim_launch(const char* name, int head_dim, int exact, unsigned bloc
   if (!blocks_x || blocks_x >> 31 || !blocks_y || blocks_y > 65535) return "no GPU takes that grid";
   if (!block_threads || block_threads % 32 || block_threads > running->threads) return "it cannot have that many threads";
   if (shared_bytes > SHARED_BYTES_MAX) return "not every GPU has that much shared memory";
-  if (!threads) threads = calloc(THREADS_MAX, sizeof *threads), shared = malloc(SHARED_BYTES_MAX + GUARD_BYTES);
+  if (!threads) {
+    threads = calloc(THREADS_MAX, sizeof *threads);
+    shared = aligned_alloc(128, SHARED_BYTES_MAX + GUARD_BYTES);
+  }
   for (unsigned i = 0; i < block_threads; i++) {
     if (!threads[i].stack) start(i);
   }
   gridDim = (struct Index){blocks_x, blocks_y}, blockDim = (struct Index){block_threads, 1}, arguments = words;
-  DIM = head_dim, EXACT = exact;
+  DIM = head_dim, EXACT = exact, shared_bytes_given = shared_bytes, fault = NULL;
   for (blockIdx.y = 0; blockIdx.y < blocks_y; blockIdx.y++) {
     for (blockIdx.x = 0; blockIdx.x < blocks_x; blockIdx.x++) {
       // Whatever is read before it is written is a NaN.
       memset(shared, 0xff, shared_bytes + GUARD_BYTES);
       if (!run_block()) return shim_release(), "some threads wait at a barrier that others never reach";
+      if (fault) return fault;
       const unsigned char* guard = (unsigned char*)shared + shared_bytes;
       if (guard[0] != 0xff || memcmp(guard, guard + 1, GUARD_BYTES - 1)) return "it wrote past its shared memory";
     }
   }
   return NULL;
+}
+
+// The extra passes over shared memory that bank conflicts have cost this thread's `ldmatrix`
+// instructions, since it last asked.
+u64 shim_take_bank_conflicts(void) {
+  u64 conflicts = bank_conflicts;
+  bank_conflicts = 0;
+  return conflicts;
 }
 
 // The size of a kernel's arguments, or 0 if there is no such kernel.

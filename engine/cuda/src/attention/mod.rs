@@ -75,11 +75,11 @@ impl AttentionKernels {
     ) -> AttentionOutput {
         let stream = &self.stream;
         let (head_words, tokens) = self.heads(heads, x);
-        let address = |page: &Option<Buffer>| {
-            let page = page.as_ref().filter(|page| pages.start + heads.page_len() <= page.len());
-            page.map(|page| stream.read(page))
-        };
-        let addresses = Vec::from_iter(pages.pages.iter().map(address));
+        let pool = &*pages.pool;
+        assert!(pages.start + heads.page_len() <= pool.page_len(), "a page holds the layer");
+        let used = segments.iter().flat_map(|segment| &segment.context).map(|span| span.page + 1);
+        let address = |page| pool.page(page).map(|page| stream.start(page));
+        let addresses = Vec::from_iter((0..used.max().unwrap_or(0)).map(address));
         let cached = &mut lock(&self.tables).forward;
         cached.take_if(|tables| !tables.are_for(segments, &addresses, heads.group));
         let tables = cached.get_or_insert_with(|| {
