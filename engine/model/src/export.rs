@@ -6,7 +6,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use rollgraph_error::{Error, Result};
-use rollgraph_pretrained::{Pretrained, WeightsWriter, as_classifier};
+use rollgraph_pretrained::{
+    Pretrained, StoredType, WeightsWriter, as_classifier, set_config_dtype,
+};
 use rollgraph_shape::{Adapter, Architecture, Head, Region, Stored, TensorKind};
 use serde_json::{Value, json};
 
@@ -18,14 +20,16 @@ use crate::weights::Weights;
 const BAND_VALUES: usize = 1 << 22;
 
 /// Writes the model as a Hugging Face folder, in f32, with the config and tokenizer of `original`
-/// and with any adapters merged in. Every rank of the mesh calls this.
+/// and with any adapters merged in. The tensors of `original` that are not run, such as a vision
+/// tower's, are copied as they are. Every rank of the mesh calls this.
 pub fn export(mesh: &Mesh, weights: &Weights, original: &Pretrained, folder: &Path) -> Result<()> {
     if mesh.all.rank() == 0 {
         write_json(folder, "config.json", &config(&weights.architecture, original))?;
         original.copy_tokenizer_files(folder)?;
     }
     let stored = Vec::from_iter(weights.architecture.stored());
-    write_tensors(mesh, weights, "", &stored, &folder.join("model.safetensors"))
+    let path = folder.join("model.safetensors");
+    write_tensors(mesh, weights, "", &stored, |shapes| original.export_writer(&path, shapes))
 }
 
 /// Writes the model's adapters, and a scalar head, as a folder that PEFT loads onto `original`.
@@ -64,7 +68,9 @@ pub fn export_adapters(
     let head = architecture.stored().iter().filter(|own| has_scalars && is_head(own));
     let stored = Vec::from_iter(architecture.stored_adapters().iter().chain(head));
     let path = folder.join("adapter_model.safetensors");
-    write_tensors(mesh, weights, "base_model.model.", &stored, &path)
+    write_tensors(mesh, weights, "base_model.model.", &stored, |shapes| {
+        WeightsWriter::create(&path, shapes)
+    })
 }
 
 fn write_tensors(
@@ -72,10 +78,10 @@ fn write_tensors(
     weights: &Weights,
     prefix: &str,
     stored: &[&Stored],
-    path: &Path,
+    create: impl FnOnce(&[(String, Vec<usize>)]) -> Result<WeightsWriter>,
 ) -> Result<()> {
     let shape = |own: &&Stored| (format!("{prefix}{}", own.name), own.shape.clone());
-    let create = || WeightsWriter::create(path, &Vec::from_iter(stored.iter().map(shape)));
+    let create = || create(&Vec::from_iter(stored.iter().map(shape)));
     let mut writer = (mesh.all.rank() == 0).then(create).transpose()?;
     let mut write = |values: &[f32]| writer.as_mut().map_or(Ok(()), |to| to.write(values));
     let tensors = weights.architecture.tensors();
@@ -158,8 +164,7 @@ fn write_json(folder: &Path, name: &str, value: &Value) -> Result<()> {
 
 fn config(architecture: &Architecture, original: &Pretrained) -> Value {
     let mut config = original.config().clone();
-    config["dtype"] = "float32".into();
-    config["torch_dtype"] = "float32".into();
+    set_config_dtype(&mut config, StoredType::F32);
     if let Head::Scalars { fresh: true, outputs } = architecture.head {
         as_classifier(&mut config, outputs);
         config["problem_type"] = "regression".into();

@@ -51,7 +51,7 @@ impl Weights {
                     if fresh && tensor.kind == TensorKind::Head {
                         return Ok(());
                     }
-                    let name = find(file, stored).map_err(|error| error.context(files.name()))?;
+                    let name = &find(file, stored).map_err(|error| error.context(files.name()))?;
                     let rows = offset + region.rows.start..offset + region.rows.end;
                     if region.is_empty() {
                         return Ok(());
@@ -110,14 +110,12 @@ fn initialize_random(
     }
 }
 
-/// The name that `stored` has in `file`. A checkpoint of a bare model lacks the first component.
-fn find<'a>(file: &rollgraph_pretrained::WeightsReader, stored: &'a Stored) -> Result<&'a str> {
+/// The name that `stored` has in `file`.
+fn find(file: &rollgraph_pretrained::WeightsReader, stored: &Stored) -> Result<String> {
     let Stored { name, shape, .. } = stored;
-    let bare = name.strip_prefix("transformer.").or(name.strip_prefix("model."));
-    let mut names = [Some(name.as_str()), bare].into_iter().flatten();
-    let problem = match names.find_map(|name| Some((name, file.shape(name)?))) {
-        Some((name, found)) if found == shape => return Ok(name),
-        Some((_, found)) => {
+    let problem = match file.own_name(name).and_then(|own| Some((file.shape(&own)?, own))) {
+        Some((found, own)) if found == shape => return Ok(own),
+        Some((found, _)) => {
             format!("tensor `{name}` has shape {found:?}, where {shape:?} is needed")
         }
         None => format!("the weights lack tensor `{name}`"),

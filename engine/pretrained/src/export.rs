@@ -4,13 +4,16 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::slice::from_ref;
+use std::sync::Arc;
 
 use rollgraph_error::{Error, Result};
+use rollgraph_shape::carried_modules;
 use serde_json::{Map, Value};
 
 use crate::pretrained::{Files, GENERATION_CONFIG};
 use crate::tokenizer::{TOOL_TEMPLATE, ids, settings};
-use crate::{Pretrained, Tokenizer};
+use crate::weights::{CarriedTensors, is_in_modules};
+use crate::{Pretrained, StoredType, Tokenizer, WeightsWriter};
 
 /// The files that hold a tokenizer's vocabulary and settings.
 pub(crate) const VOCABULARY_FILES: [&str; 8] = [
@@ -26,13 +29,43 @@ pub(crate) const VOCABULARY_FILES: [&str; 8] = [
 ];
 const OTHER_FILES: [&str; 4] =
     ["chat_template.jinja", "chat_template.json", TOOL_TEMPLATE, GENERATION_CONFIG];
+/// The settings of a multimodal model's processor, without which servers do not load it.
+const PROCESSOR_FILES: [&str; 3] =
+    ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"];
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
 impl Pretrained {
     /// Reads the files that [`copy_tokenizer_files`](Self::copy_tokenizer_files) writes, and keeps
-    /// them, so that an export does not depend on what happens to the originals meanwhile.
+    /// them and any [carried](Self::carries) tensors, so that an export does not depend on what happens
+    /// to the originals meanwhile.
     pub fn hold_tokenizer_files(&self) -> Result<()> {
+        self.carried_tensors()?;
         self.tokenizer_files().map(drop)
+    }
+
+    /// Whether the tensor `name` belongs to a module that is not run, such as a vision tower, and that
+    /// an export takes over unchanged.
+    pub fn carries(&self, name: &str) -> bool {
+        is_in_modules(name, carried_modules(self.config()))
+    }
+
+    /// Starts the weights file of an export of this model, as [`WeightsWriter::create`] does. The writer
+    /// adds the tensors that the model [`carries`](Self::carries).
+    pub fn export_writer(
+        &self,
+        path: &Path,
+        tensors: &[(String, Vec<usize>)],
+    ) -> Result<WeightsWriter> {
+        WeightsWriter::create_carrying(path, tensors, StoredType::F32, self.carried_tensors()?)
+    }
+
+    fn carried_tensors(&self) -> Result<Option<Arc<CarriedTensors>>> {
+        let modules = carried_modules(self.config());
+        if modules.is_empty() || self.is_config_only() {
+            return Ok(None);
+        }
+        let open = || Ok(Arc::new(CarriedTensors::new(self.weights()?, modules)));
+        self.file_cache.carried.get_or_init(open).clone().map(Some)
     }
 
     /// Copies the tokenizer, chat templates and generation config into the folder `to`, so that
@@ -52,8 +85,9 @@ impl Pretrained {
         let file = self.tokenizer_files()?.iter().find(|(name, _)| name == GENERATION_CONFIG);
         // With no generation config, transformers makes one of the model's config.
         let of_config = || {
+            let config = self.text_config();
             let names = ["bos_token_id", "eos_token_id", "pad_token_id"].into_iter();
-            names.filter_map(|name| Some((name.into(), self.config().get(name)?.clone()))).collect()
+            names.filter_map(|name| Some((name.into(), config.get(name)?.clone()))).collect()
         };
         let parsed: Option<Map<String, Value>> =
             file.and_then(|(_, bytes)| serde_json::from_slice(bytes).ok());
@@ -85,6 +119,9 @@ impl Pretrained {
             let others =
                 others.map(|file| format!("{TEMPLATE_FOLDER}/{}", file.file_name().display()));
             names.extend(others.filter(|name| name != TOOL_TEMPLATE));
+            if self.config()["text_config"].is_object() {
+                names.extend(PROCESSOR_FILES.map(String::from));
+            }
             names.extend(custom_code(self.config()));
             names.extend(custom_code(&settings(self)?));
             let mut files = Files::new();

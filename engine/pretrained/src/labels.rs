@@ -30,8 +30,11 @@ pub fn as_classifier(config: &mut Value, outputs: usize) {
     if class.ends_with("ForSequenceClassification") {
         return;
     }
-    let family = class.trim_end_matches("ForCausalLM").trim_end_matches("LMHeadModel");
-    config["architectures"] = vec![format!("{family}ForSequenceClassification")].into();
+    let endings = ["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"];
+    let family = endings.into_iter().fold(class, str::trim_end_matches);
+    // In this family, the name without `Text` is the multimodal classifier's.
+    let text = if config["model_type"] == "qwen3_5_text" { "Text" } else { "" };
+    config["architectures"] = vec![format!("{family}{text}ForSequenceClassification")].into();
     let labels = || (0..outputs).map(|index| (index, format!("LABEL_{index}")));
     config["id2label"] = labels().map(|(index, label)| (index.to_string(), label)).collect();
     config["label2id"] = labels().map(|(index, label)| (label, index)).collect();

@@ -21,4 +21,4 @@ pub use tokenizer::{
     Conversation, Demonstration, Exchanges, Formatter, TemplateKwargs, Tokenizer,
     check_template_size,
 };
-pub use weights::{StoredType, WeightsReader, WeightsWriter, convert_model};
+pub use weights::{StoredType, WeightsReader, WeightsWriter, convert_model, set_config_dtype};

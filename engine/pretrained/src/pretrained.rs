@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::hub::ADAPTER_CONFIG;
 use crate::source::{ModelSource, read_text};
-use crate::weights::{Stamp, check_adapter_config, has_weights_on_disk};
+use crate::weights::{CarriedTensors, Stamp, check_adapter_config, has_weights_on_disk};
 use crate::{Tokenizer, WeightsReader};
 
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -51,6 +51,7 @@ pub(crate) struct FileCache {
     pub(crate) tokenizer_files: OnceLock<Result<Files>>,
     /// The files of weights as they were when first opened.
     pub(crate) stamps: OnceLock<Vec<Stamp>>,
+    pub(crate) carried: OnceLock<Result<Arc<CarriedTensors>>>,
 }
 
 impl Pretrained {
@@ -126,10 +127,11 @@ impl Pretrained {
         let config = Arc::make_mut(&mut self.config);
         if unties {
             config["tie_word_embeddings"] = false.into();
+            text_config_mut(config)["tie_word_embeddings"] = false.into();
         }
         // An adapter that was trained with new tokens brings larger embeddings.
         if let Some(tokens) = weights.vocabulary().filter(|_| !self.adapters.is_empty()) {
-            config["vocab_size"] = tokens.into();
+            text_config_mut(config)["vocab_size"] = tokens.into();
         }
         let classifies = self.adapters.iter().any(|own| own.config["task_type"] == "SEQ_CLS");
         if let Some(&[outputs, _]) = weights.shape("score.weight").filter(|_| classifies) {
@@ -180,10 +182,18 @@ impl Pretrained {
         &self.config
     }
 
+    /// The part of [`config`](Self::config) that describes the language model: its `text_config` if the
+    /// model is multimodal, and else all of it.
+    pub fn text_config(&self) -> &Value {
+        rollgraph_shape::text_config(&self.config)
+    }
+
     /// Loads the tokenizer and its chat template.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         match self.config_only {
-            true => Ok(Tokenizer::stand_in(self.config["vocab_size"].as_u64().unwrap_or(1) as u32)),
+            true => Ok(Tokenizer::stand_in(
+                self.text_config()["vocab_size"].as_u64().unwrap_or(1) as u32
+            )),
             false => Tokenizer::load(self),
         }
     }
@@ -247,6 +257,10 @@ impl Pretrained {
     pub(crate) fn json(&self, name: &str) -> Result<Option<Value>> {
         self.source_of(name)?.json(name)
     }
+}
+
+fn text_config_mut(config: &mut Value) -> &mut Value {
+    if config["text_config"].is_object() { &mut config["text_config"] } else { config }
 }
 
 impl PeftAdapter {

@@ -43,7 +43,9 @@ impl Head {
             config.0.pointer("/architectures/0").and_then(Value::as_str).unwrap_or_default();
         let classifies = class.ends_with("ForSequenceClassification");
         let generates = class.is_empty()
-            || ["ForCausalLM", "LMHeadModel"].iter().any(|ending| class.ends_with(ending));
+            || ["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"]
+                .iter()
+                .any(|ending| class.ends_with(ending));
         let wrong =
             |wanted: &str| Error::input(format!("it is a `{class}`, where {wanted} is needed"));
         match purpose {

@@ -29,12 +29,13 @@ impl Tokenizer {
             );
         }
 
-        let config = files.config();
+        let config = files.text_config();
         let named = |name: &str| content(&settings[name]).and_then(|text| inner.token_to_id(text));
         let start = named("bos_token").or(ids(&config["bos_token_id"]).next());
         let generation = files.json("generation_config.json")?.unwrap_or_default();
         let mut end_ids = Vec::from_iter(named("eos_token"));
-        for id in ids(&generation["eos_token_id"]).chain(ids(&config["eos_token_id"])) {
+        let of_config = ids(&files.config()["eos_token_id"]).chain(ids(&config["eos_token_id"]));
+        for id in ids(&generation["eos_token_id"]).chain(of_config) {
             if !end_ids.contains(&id) {
                 end_ids.push(id);
             }

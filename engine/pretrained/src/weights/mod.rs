@@ -1,6 +1,7 @@
 //! Reads tensors from safetensors files, a rectangle at a time.
 
 mod adapter;
+mod carried;
 mod mapped;
 mod shards;
 mod tied;
@@ -13,6 +14,7 @@ use std::time::SystemTime;
 
 use half::{bf16, f16};
 use rollgraph_error::{Error, Result};
+use rollgraph_shape::LANGUAGE_MODEL;
 use safetensors::{Dtype, SafeTensors};
 
 use serde_json::Value;
@@ -20,8 +22,9 @@ use serde_json::Value;
 use crate::source::ModelSource;
 use adapter::LoraDelta;
 pub(crate) use adapter::check_adapter_config;
+pub(crate) use carried::{CarriedTensors, is_in_modules};
 use mapped::Mapped;
-pub use shards::convert_model;
+pub use shards::{convert_model, set_config_dtype};
 pub use writer::{StoredType, WeightsWriter};
 
 const SINGLE: &str = "model.safetensors";
@@ -101,10 +104,15 @@ impl WeightsReader {
     }
 
     /// What the tensor that transformers calls `name` is called here. A checkpoint of a bare model
-    /// lacks the first component.
+    /// lacks the first component, and the language model of a multimodal family is saved under either
+    /// `model.` or `model.language_model.`.
     pub fn own_name(&self, name: &str) -> Option<String> {
         let bare = name.strip_prefix("transformer.").or(name.strip_prefix("model."));
-        let mut names = [Some(name), bare].into_iter().flatten();
+        let moved = match name.strip_prefix(LANGUAGE_MODEL) {
+            Some(rest) => Some(format!("model.{rest}")),
+            None => name.strip_prefix("model.").map(|rest| format!("{LANGUAGE_MODEL}{rest}")),
+        };
+        let mut names = [Some(name), bare, moved.as_deref()].into_iter().flatten();
         names.find(|name| self.tensors.contains_key(*name)).map(str::to_owned)
     }
 

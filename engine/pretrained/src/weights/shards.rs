@@ -14,7 +14,7 @@ const BAND_VALUES: usize = 1 << 22;
 /// Tensors' names, each with its shape.
 type Shapes = Vec<(String, Vec<usize>)>;
 
-/// Copies the model in `from`, whose weights are one f32 file, into the existing folder `to`.
+/// Copies the model in `from`, whose weights are one file, into the existing folder `to`.
 ///
 /// As in transformers, a tensor larger than `shard_bytes_max` has a shard to itself, and weights
 /// that fit in one shard are one file with no index.
@@ -43,12 +43,27 @@ pub fn convert_model(
     }
     if stored == StoredType::Bf16 {
         let path = to.join("config.json");
-        let mut config: Map<String, Value> = serde_json::from_str(&read_text(&path)?)
+        let config: Map<String, Value> = serde_json::from_str(&read_text(&path)?)
             .map_err(|cause| Error::reading(&path, cause))?;
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "bfloat16".into())));
-        write_json(&path, &config.into())?;
+        let mut config = config.into();
+        set_config_dtype(&mut config, stored);
+        write_json(&path, &config)?;
     }
     Ok(())
+}
+
+/// Makes a model's `config`, and those of its parts if it is multimodal, say that it is `stored` so.
+pub fn set_config_dtype(config: &mut Value, stored: StoredType) {
+    let dtype = match stored {
+        StoredType::F32 => "float32",
+        StoredType::Bf16 => "bfloat16",
+    };
+    for key in ["dtype", "torch_dtype"] {
+        config[key] = dtype.into();
+        let parts = config.as_object_mut().into_iter().flatten();
+        let parts = parts.filter(|(name, _)| name.ends_with("_config"));
+        parts.filter_map(|(_, part)| part.get_mut(key)).for_each(|own| *own = dtype.into());
+    }
 }
 
 /// The tensors of each shard, and the bytes of all.

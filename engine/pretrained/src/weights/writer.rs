@@ -3,10 +3,14 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use half::bf16;
 use rollgraph_error::{Error, Result};
+use safetensors::Dtype;
 use serde_json::json;
+
+use super::CarriedTensors;
 
 const CHUNK_VALUES: usize = 1 << 16;
 
@@ -39,6 +43,8 @@ pub struct WeightsWriter {
     file: BufWriter<File>,
     values_left: usize,
     stored: StoredType,
+    /// The tensors that follow those that are given.
+    carried: Option<Arc<CarriedTensors>>,
 }
 
 impl WeightsWriter {
@@ -52,20 +58,29 @@ impl WeightsWriter {
         tensors: &[(String, Vec<usize>)],
         stored: StoredType,
     ) -> Result<Self> {
+        Self::create_carrying(path, tensors, stored, None)
+    }
+
+    pub(crate) fn create_carrying(
+        path: &Path,
+        tensors: &[(String, Vec<usize>)],
+        stored: StoredType,
+        carried: Option<Arc<CarriedTensors>>,
+    ) -> Result<Self> {
         let dtype = match stored {
-            StoredType::F32 => "F32",
-            StoredType::Bf16 => "BF16",
+            StoredType::F32 => Dtype::F32,
+            StoredType::Bf16 => Dtype::BF16,
         };
         let mut header = json!({ "__metadata__": { "format": "pt" } });
-        let mut values = 0;
-        for (name, shape) in tensors {
+        let given = tensors.iter().map(|(name, shape)| (name.as_str(), dtype, &shape[..]));
+        let mut start = 0;
+        for (name, dtype, shape) in given.chain(carried.iter().flat_map(|own| own.entries())) {
             if header.get(name).is_some() {
                 return Err(Error::run(format!("tensor `{name}` is listed twice")));
             }
-            let end = values + shape.iter().product::<usize>();
-            let offsets = [values, end].map(|count| count * stored.bytes());
-            header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets });
-            values = end;
+            let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] });
+            start = end;
         }
         let mut header = header.to_string().into_bytes();
         // Readers that map the file need the data aligned.
@@ -74,7 +89,9 @@ impl WeightsWriter {
         let partial = path.with_added_extension("partial");
         let file = File::create(&partial).map_err(|cause| Error::writing(path, cause))?;
         let file = BufWriter::new(file);
-        let mut writer = Self { path: path.to_owned(), partial, file, values_left: values, stored };
+        let values_left = tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
+        let path = path.to_owned();
+        let mut writer = Self { path, partial, file, values_left, stored, carried };
         writer.put(&(header.len() as u64).to_le_bytes())?;
         writer.put(&header)?;
         Ok(writer)
@@ -104,6 +121,9 @@ impl WeightsWriter {
             let path = self.path.display();
             let left = self.values_left;
             return Err(Error::run(format!("{path} is short of {left} values")));
+        }
+        if let Some(carried) = self.carried.take() {
+            carried.write(|bytes| self.put(bytes))?;
         }
         self.commit().map_err(|cause| Error::writing(&self.path, cause))
     }

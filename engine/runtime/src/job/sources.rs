@@ -36,7 +36,9 @@ impl Job {
             let stored = copy.architecture.stored().iter();
             let used: BTreeSet<String> =
                 stored.filter_map(|own| weights.own_name(&own.name)).collect();
-            let is_spare = |tensor: &str| SPARE_TENSORS.iter().any(|end| tensor.ends_with(end));
+            let is_spare = |tensor: &str| {
+                files.carries(tensor) || SPARE_TENSORS.iter().any(|end| tensor.ends_with(end))
+            };
             let unused: Vec<&str> = weights
                 .names()
                 .filter(|tensor| !used.contains(*tensor) && !is_spare(tensor))

@@ -13,6 +13,7 @@ use serde_json::Value;
 use crate::architecture::Architecture;
 use crate::config::Config;
 use crate::head::{Head, Purpose};
+use crate::multimodal::{MULTIMODAL, Multimodal, text_config};
 
 struct Family {
     /// The config's `model_type`.
@@ -32,15 +33,22 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "gpt2", tied: true, build: gpt2::gpt2 },
 ];
 
-/// Every `model_type` that [`Architecture::from_config`] reads.
+/// The `model_type` of every language model that [`Architecture::from_config`] reads.
 pub fn model_types() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().map(|family| family.model_type)
 }
 
 /// Whether a `config.json` makes the embeddings serve as the head, by its key or its family's default.
 pub fn ties_embeddings(config: &Value) -> bool {
-    let by_default = |family: &Family| family.tied && config["model_type"] == family.model_type;
-    config["tie_word_embeddings"].as_bool().unwrap_or_else(|| FAMILIES.iter().any(by_default))
+    let set = [config, text_config(config)].map(|keys| keys["tie_word_embeddings"].as_bool());
+    set[0].or(set[1]).unwrap_or_else(|| family_of(config).is_some_and(|family| family.tied))
+}
+
+/// The family of the language model of a `config.json`.
+fn family_of(config: &Value) -> Option<&'static Family> {
+    let text_type = Multimodal::of(config).map(|whole| whole.text_type);
+    let model_type = text_type.or(config["model_type"].as_str())?;
+    FAMILIES.iter().find(|family| family.model_type == model_type)
 }
 
 impl Architecture {
@@ -49,18 +57,29 @@ impl Architecture {
         let config = Config(config);
         let model_type = config.text("model_type")?.unwrap_or("(none)");
         config.refuse_if_set(&["quantization_config", "add_cross_attention", "pruned_heads"])?;
-        if !config.flag("is_causal", true)? {
-            return Err(config.unsupported("is_causal"));
+        let text = Config(text_config(config.0));
+        if !text.flag("is_causal", true)? {
+            return Err(text.unsupported("is_causal"));
         }
-        let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
-            let supported = Vec::from_iter(model_types()).join(", ");
+        let Some(family) = family_of(config.0) else {
+            let multimodal = MULTIMODAL.iter().map(|whole| whole.model_type);
+            let supported = Vec::from_iter(model_types().chain(multimodal)).join(", ");
             return Err(Error::input(format!("the architecture `{model_type}` is not supported"))
                 .hint(format!("the supported values of `model_type` are {supported}")));
         };
-        let head = Head::of(config, purpose, config.flag("tie_word_embeddings", family.tied)?)?;
-        let padding = config.get("pad_token_id").and_then(Value::as_u64);
+        if !text.0.is_object() {
+            return Err(config.malformed("text_config", "an object"));
+        }
+        text.require("model_type", &[family.model_type, model_type])?;
+        let tied = text.flag("tie_word_embeddings", family.tied)?;
+        let head = Head::of(config, purpose, config.flag("tie_word_embeddings", tied)?)?;
+        let padding = text.get("pad_token_id").and_then(Value::as_u64);
         let padding = padding.and_then(|id| id.try_into().ok());
-        Ok(Self { padding, ..(family.build)(config, head)? })
+        let mut architecture = Self { padding, ..(family.build)(text, head)? };
+        if Multimodal::of(config.0).is_some() {
+            architecture.nest_names();
+        }
+        Ok(architecture)
     }
 }
 

@@ -63,7 +63,7 @@ impl Classifier {
             Network::Decoder(decoder) => decoder,
         };
         let mut texts = encode(decoder.architecture.positions)?;
-        let pad = self.files.config()["pad_token_id"].as_u64();
+        let pad = self.files.text_config()["pad_token_id"].as_u64();
         for (ids, response) in texts.iter_mut().zip(responses) {
             // transformers reads the head at the last token that is not padding.
             ids.truncate(ids.iter().rposition(|id| Some(u64::from(*id)) != pad).unwrap_or(0) + 1);
