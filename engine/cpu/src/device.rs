@@ -86,12 +86,18 @@ impl Device for Cpu {
         24 << 20
     }
 
-    fn zeros(&self, len: usize) -> Buffer {
-        self.memory().zeros(len).into()
+    fn storage_dtype(&self) -> DType {
+        DType::F32
     }
 
-    fn scratch(&self, len: usize) -> Buffer {
-        self.memory().scratch(len).into()
+    fn zeros_of(&self, len: usize, dtype: DType) -> Buffer {
+        let words = dtype.bytes(len).div_ceil(size_of::<f32>());
+        Buffer::on_host(len, dtype, self.memory().zeros(words))
+    }
+
+    fn scratch_of(&self, len: usize, dtype: DType) -> Buffer {
+        let words = dtype.bytes(len).div_ceil(size_of::<f32>());
+        Buffer::on_host(len, dtype, self.memory().scratch(words))
     }
 
     fn write(&self, to: &mut Buffer, values: &[f32]) {

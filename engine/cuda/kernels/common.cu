@@ -41,3 +41,56 @@ DEVICE float across_warps(float x, float neutral) {
 DEVICE float block_sum(float x) { return lanes_sum(across_warps(lanes_sum(x, 32), 0.0f), 32); }
 
 DEVICE float block_max(float x) { return lanes_max(across_warps(lanes_max(x, 32), MINUS_INFINITY), 32); }
+
+// Values in f32 or in bf16. The address of bf16 values has 1 added to it, and null stands for none.
+struct Values { char* tagged; };
+
+DEVICE int holds_bf16(struct Values values) { return (int)((u64)values.tagged & 1); }
+
+DEVICE struct Values values_after(struct Values values, i64 count) {
+  values.tagged += count * (holds_bf16(values) ? 2 : 4);
+  return values;
+}
+
+DEVICE float value_at(struct Values values, i64 i) {
+  if (holds_bf16(values)) return low_bf16(((const bf16*)(values.tagged - 1))[i]);
+  return ((const float*)values.tagged)[i];
+}
+
+DEVICE void set_value(struct Values values, i64 i, float x) {
+  if (holds_bf16(values)) ((bf16*)(values.tagged - 1))[i] = (bf16)pack_bf16(x, 0.0f);
+  else ((float*)values.tagged)[i] = x;
+}
+
+// The eight f32 values from `i` on, which must start on a multiple of 16 bytes.
+DEVICE void load8_f32(float x[8], const float* values, i64 i) {
+  struct Words4 low = load16(values + i), high = load16(values + i + 4);
+  UNROLL for (int j = 0; j < 4; j++) x[j] = __uint_as_float(low.w[j]), x[4 + j] = __uint_as_float(high.w[j]);
+}
+
+DEVICE void store8_f32(float* values, i64 i, const float x[8]) {
+  struct Words4 low, high;
+  UNROLL for (int j = 0; j < 4; j++) low.w[j] = __float_as_uint(x[j]), high.w[j] = __float_as_uint(x[4 + j]);
+  store16(values + i, low);
+  store16(values + i + 4, high);
+}
+
+// The eight values from `i` on, which must start on a multiple of 16 bytes.
+DEVICE void load8(float x[8], struct Values values, i64 i) {
+  if (holds_bf16(values)) {
+    struct Words4 pairs = load16(values.tagged - 1 + 2 * i);
+    UNROLL for (int j = 0; j < 4; j++) x[2 * j] = low_bf16(pairs.w[j]), x[2 * j + 1] = high_bf16(pairs.w[j]);
+  } else {
+    load8_f32(x, (const float*)values.tagged, i);
+  }
+}
+
+DEVICE void store8(struct Values values, i64 i, const float x[8]) {
+  if (holds_bf16(values)) {
+    struct Words4 pairs;
+    UNROLL for (int j = 0; j < 4; j++) pairs.w[j] = pack_bf16(x[2 * j], x[2 * j + 1]);
+    store16(values.tagged - 1 + 2 * i, pairs);
+  } else {
+    store8_f32((float*)values.tagged, i, x);
+  }
+}

@@ -2,6 +2,9 @@
 
 struct Softmax { float max, sum, weighted; };
 
+// `x * y`, which the compiler may not fuse with a later sum, since the host does not.
+DEVICE float rounded_product(float x, float y) { return fmaf(x, y, 0.0f); }
+
 DEVICE float largest(const float* logits, int width) {
   float max_logit = MINUS_INFINITY;
   EACH_IN_BLOCK(i, width) max_logit = fmaxf(max_logit, logits[i]);
@@ -102,7 +105,8 @@ struct SamplingParams {
   i64 top_k, greedy, first_seen, first_ban, end_ban;
 };
 
-// The CPU's exponential race. `out` gets each row's token, as a float, and its log-probability.
+// The CPU's exponential race. `out` gets three floats a row: the token, its scaled logit less the
+// largest, and the softmax's sum. The host takes that sum's log, as it does for `softmax_forward`.
 // `unpenalized` is scratch memory, with a place for each of `ids`.
 KERNEL(sample_tokens, RESIDENT(1024, 1), float *out, *logits, *unpenalized;
        const struct SamplingParams* rows; const i64* ids; i64 width;) {
@@ -144,6 +148,7 @@ KERNEL(sample_tokens, RESIDENT(1024, 1), float *out, *logits, *unpenalized;
   }
   __syncthreads();
   if (threadIdx.x > 0) return;
-  a.out[2 * blockIdx.x] = (float)winner;
-  a.out[2 * blockIdx.x + 1] = (logits[winner] * scale - stats.max) - logf(stats.sum);
+  a.out[3 * blockIdx.x] = (float)winner;
+  a.out[3 * blockIdx.x + 1] = rounded_product(logits[winner], scale) - stats.max;
+  a.out[3 * blockIdx.x + 2] = stats.sum;
 }

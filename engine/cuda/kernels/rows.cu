@@ -1,71 +1,62 @@
 // Copies, sums, the rotary embedding and AdamW: memory-bound kernels.
 
-KERNEL(copy_rows, 256, float* to; const float* from; i64 len, cols, to_stride, from_stride;) {
+KERNEL(copy_rows, 256, struct Values to, from; i64 len, cols, to_stride, from_stride;) {
   EACH_IN_GRID(i, a.len) {
     i64 row = i / a.cols, col = i - row * a.cols;
-    a.to[row * a.to_stride + col] = a.from[row * a.from_stride + col];
+    set_value(a.to, row * a.to_stride + col, value_at(a.from, row * a.from_stride + col));
   }
 }
 
-// Rounds to nearest, ties to even. A NaN is kept apart, because rounding up could carry it into a
-// zero.
-DEVICE unsigned short to_bf16(float x) {
-  unsigned bits = __float_as_uint(x);
-  int is_nan = (bits & 0x7fffffffu) > 0x7f800000u;
-  return (unsigned short)(is_nan ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
-}
-
-KERNEL(round_to_bf16, 256, unsigned short* to; const float* from; i64 len;) {
-  EACH_IN_GRID(i, a.len) a.to[i] = to_bf16(a.from[i]);
-}
-
-KERNEL(widen_bf16, 256, float* to; const unsigned short* from; i64 len;) {
-  EACH_IN_GRID(i, a.len) a.to[i] = __uint_as_float((unsigned)a.from[i] << 16);
-}
-
-// A block for each row. The rows of `to` are `stride` apart.
-KERNEL(round_rows_to_bf16, 256, unsigned short* to; const float* from; i64 cols, stride;) {
-  EACH_IN_BLOCK(col, a.cols) a.to[blockIdx.x * a.stride + col] = to_bf16(a.from[blockIdx.x * a.cols + col]);
+KERNEL(copy_rows_wide, 256, struct Values to, from; i64 len, cols, to_stride, from_stride;) {
+  EACH_IN_GRID(i, a.len / 8) {
+    i64 row = a.cols == a.len ? 0 : 8 * i / a.cols, col = 8 * i - row * a.cols;
+    float x[8];
+    load8(x, a.from, row * a.from_stride + col);
+    store8(a.to, row * a.to_stride + col, x);
+  }
 }
 
 // A block for each row of `to`. A negative source stands for zeros.
-KERNEL(gather_rows, 256, float* to; const float* from; const i64* rows; i64 cols, stride;) {
+KERNEL(gather_rows, 256, struct Values to, from; const i64* rows; i64 cols, stride;) {
   i64 row = a.rows[blockIdx.x];
-  EACH_IN_BLOCK(col, a.cols) a.to[blockIdx.x * a.cols + col] = row < 0 ? 0.0f : a.from[row * a.stride + col];
+  EACH_IN_BLOCK(col, a.cols) {
+    set_value(a.to, blockIdx.x * a.cols + col, row < 0 ? 0.0f : value_at(a.from, row * a.stride + col));
+  }
 }
 
 struct Target { i64 row, first, end; };
 
 // A block for each row of `to` that gets anything: `sources[first .. end]`, in order.
-KERNEL(scatter_rows, 256, float* to; const float* from; const struct Target* targets; const i64* sources;
+KERNEL(scatter_rows, 256, struct Values to, from; const struct Target* targets; const i64* sources;
        i64 cols, stride;) {
   struct Target target = a.targets[blockIdx.x];
   EACH_IN_BLOCK(col, a.cols) {
-    float sum = a.to[target.row * a.cols + col];
-    for (i64 i = target.first; i < target.end; i++) sum += a.from[a.sources[i] * a.stride + col];
-    a.to[target.row * a.cols + col] = sum;
+    float sum = value_at(a.to, target.row * a.cols + col);
+    for (i64 i = target.first; i < target.end; i++) sum += value_at(a.from, a.sources[i] * a.stride + col);
+    set_value(a.to, target.row * a.cols + col, sum);
   }
 }
 
-KERNEL(add_values, 256, float* to; const float* from; i64 len;) {
-  EACH_IN_GRID(i, a.len) a.to[i] += a.from[i];
+KERNEL(add_values, 256, struct Values to, from; i64 len;) {
+  EACH_IN_GRID(i, a.len) set_value(a.to, i, value_at(a.to, i) + value_at(a.from, i));
 }
 
-KERNEL(scale_values, 256, float* values; i64 len; double factor;) {
-  EACH_IN_GRID(i, a.len) a.values[i] *= (float)a.factor;
+KERNEL(scale_values, 256, struct Values values; i64 len; double factor;) {
+  EACH_IN_GRID(i, a.len) set_value(a.values, i, value_at(a.values, i) * (float)a.factor);
 }
 
 // A block for each row.
-KERNEL(add_bias, 256, float* rows; const float* bias; i64 cols;) {
-  EACH_IN_BLOCK(col, a.cols) a.rows[blockIdx.x * a.cols + col] += a.bias[col];
+KERNEL(add_bias, 256, struct Values rows; const float* bias; i64 cols;) {
+  struct Values row = values_after(a.rows, blockIdx.x * a.cols);
+  EACH_IN_BLOCK(col, a.cols) set_value(row, col, value_at(row, col) + a.bias[col]);
 }
 
 // Each row of `to` gets the sum of `band` rows of `from`.
-KERNEL(sum_bands, 256, float* to; const float* from; i64 len, cols, rows, band, add;) {
+KERNEL(sum_bands, 256, float* to; struct Values from; i64 len, cols, rows, band, add;) {
   EACH_IN_GRID(i, a.len) {
     i64 first = i / a.cols * a.band, col = i % a.cols;
     float sum = a.add ? a.to[i] : 0.0f;
-    for (i64 row = first; row < first + a.band && row < a.rows; row++) sum += a.from[row * a.cols + col];
+    for (i64 row = first; row < first + a.band && row < a.rows; row++) sum += value_at(a.from, row * a.cols + col);
     a.to[i] = sum;
   }
 }
@@ -78,10 +69,10 @@ KERNEL(sum_squares, 256, float* by_block; const float* values; i64 len;) {
 }
 
 // Adds up a hash of each value and its index.
-KERNEL(checksum_bits, 256, unsigned* total; const unsigned* bits; i64 len;) {
+KERNEL(checksum_bits, 256, unsigned* total; struct Values values; i64 len;) {
   unsigned sum = 0;
   EACH_IN_GRID(i, a.len) {
-    unsigned x = (a.bits[i] ^ ((unsigned)i + 1u) * 0x9e3779b9u) * 0x85ebca6bu;
+    unsigned x = (__float_as_uint(value_at(a.values, i)) ^ ((unsigned)i + 1u) * 0x9e3779b9u) * 0x85ebca6bu;
     sum += (x ^ x >> 15) * 0xc2b2ae35u;
   }
   atomicAdd(a.total, sum);
@@ -99,15 +90,15 @@ KERNEL(rotary_angles, 256, float* angles; const double* frequencies; const i64* 
 }
 
 // A block for each token, of `width` values. The first `2 * half` values of each head turn.
-KERNEL(rotate_heads, 256, float* x; const float* angles; i64 width, head_dim, half; double sign;) {
+KERNEL(rotate_heads, 256, struct Values x; const float* angles; i64 width, head_dim, half; double sign;) {
   int half = (int)a.half;
   const float* angles = a.angles + 2 * a.half * blockIdx.x;
   EACH_IN_BLOCK(i, a.width / a.head_dim * half) {
     int pair = i % half;
-    float* x = a.x + blockIdx.x * a.width + i / half * a.head_dim + pair;
-    float low = x[0], high = x[half], cosine = angles[pair], sine = angles[half + pair] * (float)a.sign;
-    x[0] = low * cosine - high * sine;
-    x[half] = high * cosine + low * sine;
+    struct Values x = values_after(a.x, blockIdx.x * a.width + i / half * a.head_dim + pair);
+    float low = value_at(x, 0), high = value_at(x, half), cosine = angles[pair], sine = angles[half + pair] * (float)a.sign;
+    set_value(x, 0, low * cosine - high * sine);
+    set_value(x, half, high * cosine + low * sine);
   }
 }
 

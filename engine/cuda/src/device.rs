@@ -5,16 +5,17 @@ use std::ops::{Deref, Range};
 
 use rollgraph_comm::Group;
 use rollgraph_device::{
-    Activation, AdamStep, AttentionOutput, Buffer, DType, Device, Heads, LogitGradient,
-    MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned, Qkv, SamplingParams, Segment,
-    SegmentNode, Sinks, SliceMut, Softmax, View,
+    Activation, AdamStep, AttentionOutput, Buffer, DType, Device, Heads, KernelShape,
+    LogitGradient, MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned, Qkv,
+    SamplingParams, Segment, SegmentNode, Sinks, SliceMut, Softmax, View, bf16_bits,
 };
 use rollgraph_error::Result;
 
+use crate::dtypes::Values;
 use crate::gemm::needs_padding;
 use crate::gpu::Gpu;
 use crate::stream::{offset, words};
-use crate::{Address, Grid, HostValues, NcclCall};
+use crate::{Grid, HostValues, NcclCall, startup_check};
 
 /// The number of rows that one thread adds up.
 const BAND_ROWS: usize = 32;
@@ -31,7 +32,8 @@ impl Deref for Offloaded {
 
 impl Gpu {
     fn download(&self, values: View, to: &mut [f32]) -> Result<()> {
-        let dense = (!values.is_dense()).then(|| <dyn Device>::dense(self, values));
+        let is_ready = values.is_dense() && values.dtype() == DType::F32;
+        let dense = (!is_ready).then(|| self.cast(values, DType::F32));
         self.stream.download(dense.as_ref().map_or(values, Buffer::view), to)
     }
 
@@ -77,20 +79,33 @@ impl Device for Gpu {
         256 << 20
     }
 
-    fn zeros(&self, len: usize) -> Buffer {
-        let mut buffer = self.stream.persistent_buffer(len, DType::F32);
+    fn storage_dtype(&self) -> DType {
+        self.precision.into()
+    }
+
+    fn check_kernels(&self, shapes: &[KernelShape]) -> Result<()> {
+        startup_check::run(self, &self.stream.switches, shapes)
+    }
+
+    fn zeros_of(&self, len: usize, dtype: DType) -> Buffer {
+        let mut buffer = self.stream.persistent_buffer(len, dtype);
         self.clear(&mut buffer, 0..len);
         buffer
     }
 
-    fn scratch(&self, len: usize) -> Buffer {
-        self.stream.buffer(len)
+    fn scratch_of(&self, len: usize, dtype: DType) -> Buffer {
+        self.stream.typed_buffer(len, dtype)
     }
 
     fn write(&self, to: &mut Buffer, values: &[f32]) {
         assert_eq!(to.len(), values.len());
-        let to = self.stream.write(to);
-        let bytes = bytemuck::cast_slice(values);
+        let rounds = to.dtype() == DType::Bf16 && !self.is_meta();
+        let rounded = rounds.then(|| Vec::from_iter(values.iter().copied().map(bf16_bits)));
+        let bytes: &[u8] =
+            rounded.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
+        let bytes = &bytes[..to.dtype().bytes(to.len())];
+        self.stream.values_mut(to);
+        let to = self.stream.address(to.view());
         if !values.is_empty() {
             self.stream.queue(|driver| {
                 // SAFETY: the buffer and the values are equally long. The values may be pinned,
@@ -112,25 +127,34 @@ impl Device for Gpu {
     }
 
     fn clear(&self, values: &mut Buffer, range: Range<usize>) {
-        let start = self.stream.write_range(values, &range);
-        if !range.is_empty() {
+        let bytes = values.dtype().bytes(range.len());
+        if values.dtype() == DType::F32 {
+            self.stream.write(values);
+        }
+        let start = self.stream.address(values.slice(range.clone()));
+        if !start.is_multiple_of(4) || !bytes.is_multiple_of(4) {
+            // The driver clears whole words.
+            let zeros = <dyn Device>::cleared(self, range.len());
+            return self.copy(zeros.view(), values, range.start, range.len());
+        }
+        if bytes > 0 {
             // SAFETY: the range lies within the buffer.
-            self.stream.queue(|driver| unsafe { driver.clear(start, range.len()) });
+            self.stream.queue(|driver| unsafe { driver.clear(start, bytes / size_of::<f32>()) });
         }
     }
 
     fn copy(&self, from: View, to: &mut Buffer, start: usize, stride: usize) {
-        self.copy_rows(from, to, start, stride);
+        self.stream.copy_rows(from, to, start, stride);
     }
 
     fn gather(&self, from: View, rows: &[Option<usize>]) -> Buffer {
         assert!(rows.iter().all(|row| *row < Some(from.rows())), "a row lies outside its matrix");
         let stream = &self.stream;
         let cols = from.cols();
-        let mut to = self.scratch(rows.len() * cols);
+        let mut to = self.scratch_of(rows.len() * cols, from.dtype());
         let table = stream.table(rows.iter().flat_map(|row| words![*row]));
         let arguments =
-            words![stream.write(&mut to), stream.start(from), table, cols, from.stride()];
+            words![stream.values_mut(&mut to), stream.values(from), table, cols, from.stride()];
         // SAFETY: `from` has the rows, and `to` one for each.
         unsafe { stream.launch(c"gather_rows", Grid::rows(rows.len(), cols), &arguments) };
         to
@@ -139,17 +163,21 @@ impl Device for Gpu {
     fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer {
         let stream = &self.stream;
         let cols = from[0].cols();
-        assert!(from.iter().all(|matrix| matrix.cols() == cols), "widths disagree");
+        let dtype = from[0].dtype();
+        let is_alike = |matrix: &View| matrix.cols() == cols && matrix.dtype() == dtype;
+        assert!(from.iter().all(is_alike), "widths or dtypes disagree");
         assert!(rows.iter().all(|(at, row)| *row < from[*at].rows()), "a row lies outside");
         // All of memory is taken as one matrix, whose rows start one value apart.
-        let starts = Vec::from_iter(from.iter().map(|matrix| stream.start(*matrix)));
-        let lowest = starts.iter().copied().min().unwrap_or_default();
+        let starts = Vec::from_iter(from.iter().map(|matrix| stream.address(*matrix)));
+        let lowest = (0..from.len()).min_by_key(|at| starts[*at]).unwrap_or_default();
         let offset = |(at, row): &(usize, usize)| {
-            (starts[*at] - lowest) / size_of::<f32>() as u64 + (row * from[*at].stride()) as u64
+            (starts[*at] - starts[lowest]) / dtype.bytes(1) as u64
+                + (row * from[*at].stride()) as u64
         };
-        let mut to = self.scratch(rows.len() * cols);
+        let mut to = self.scratch_of(rows.len() * cols, dtype);
         let table = stream.table(rows.iter().map(offset));
-        let arguments = words![stream.write(&mut to), lowest, table, cols, 1usize];
+        let arguments =
+            words![stream.values_mut(&mut to), stream.values(from[lowest]), table, cols, 1usize];
         // SAFETY: each offset is that of a row of `from`, and `to` has one for each.
         unsafe { stream.launch(c"gather_rows", Grid::rows(rows.len(), cols), &arguments) };
         to
@@ -172,8 +200,14 @@ impl Device for Gpu {
         let grid = Grid::rows(targets.len(), cols);
         let targets = stream.table(targets.concat());
         let sources = stream.table(moves.iter().map(|(_, from)| *from as u64));
-        let arguments =
-            words![stream.write(to), stream.start(from), targets, sources, cols, from.stride()];
+        let arguments = words![
+            stream.values_mut(to),
+            stream.values(from),
+            targets,
+            sources,
+            cols,
+            from.stride()
+        ];
         // SAFETY: both have the rows that the tables name.
         unsafe { stream.launch(c"scatter_rows", grid, &arguments) };
     }
@@ -181,7 +215,8 @@ impl Device for Gpu {
     fn checksum(&self, values: &Buffer) -> Result<u32> {
         let stream = &self.stream;
         let mut total = self.zeros(1);
-        let arguments = words![stream.write(&mut total), stream.read(values), values.len()];
+        let arguments =
+            words![stream.write(&mut total), stream.values(values.view()), values.len()];
         // SAFETY: the kernel reads the values and adds to one word. Few threads keep the atomic
         // adds few.
         unsafe {
@@ -192,21 +227,22 @@ impl Device for Gpu {
 
     fn add(&self, to: &mut Buffer, from: View) {
         assert_eq!(to.len(), from.len());
-        let arguments = words![self.stream.write(to), self.stream.dense(from), from.len()];
+        let arguments =
+            words![self.stream.values_mut(to), self.stream.dense_values(from), from.len()];
         // SAFETY: the buffers are equally long.
         unsafe { self.stream.launch(c"add_values", Grid::values(from.len()), &arguments) };
     }
 
     fn scale(&self, values: &mut Buffer, factor: f32) {
         let len = values.len();
-        let arguments = words![self.stream.write(values), len, factor];
+        let arguments = words![self.stream.values_mut(values), len, factor];
         // SAFETY: the buffer has `len` values.
         unsafe { self.stream.launch(c"scale_values", Grid::values(len), &arguments) };
     }
 
     fn add_bias(&self, rows: &mut Buffer, bias: View) {
         let grid = Grid::rows(rows.matrix(bias.len()).rows(), bias.len());
-        let arguments = words![self.stream.write(rows), self.stream.dense(bias), bias.len()];
+        let arguments = words![self.stream.values_mut(rows), self.stream.dense(bias), bias.len()];
         // SAFETY: there is a block for each whole row.
         unsafe { self.stream.launch(c"add_bias", grid, &arguments) };
     }
@@ -216,7 +252,7 @@ impl Device for Gpu {
         let count = rows.matrix(total.len()).rows();
         let sum_bands = |to: &mut Buffer, add: bool| {
             let len = to.len();
-            let from = self.stream.read(rows);
+            let from = self.stream.values(rows.view());
             let arguments = words![self.stream.write(to), from, len, cols, count, BAND_ROWS, add];
             // SAFETY: `to` has `len` values, and the kernel stops at the last row.
             unsafe { self.stream.launch(c"sum_bands", Grid::values(4 * len), &arguments) };
@@ -232,6 +268,8 @@ impl Device for Gpu {
     fn sum_of_squares(&self, values: View) -> Result<f64> {
         let stream = &self.stream;
         let grid = Grid::values(values.len());
+        let widened = stream.widened(values);
+        let values = widened.view();
         let mut sums = self.scratch(grid.blocks[0] as usize);
         let arguments = words![stream.write(&mut sums), stream.dense(values), values.len()];
         // SAFETY: there is a sum for each block.
@@ -240,7 +278,7 @@ impl Device for Gpu {
     }
 
     fn cast(&self, values: View, dtype: DType) -> Buffer {
-        self.convert(values, self.stream.typed_buffer(values.len(), dtype))
+        self.stream.convert(values, self.stream.typed_buffer(values.len(), dtype))
     }
 
     fn gemm_dtype(&self, cols: usize) -> DType {
@@ -272,7 +310,8 @@ impl Device for Gpu {
         let (norm, rows) = self.norm_of(norm, x);
         let mut y = self.scratch(x.len());
         let arguments =
-            [norm.as_slice(), &words![stream.write(&mut y), stream.read(x), rows]].concat();
+            [norm.as_slice(), &words![stream.values_mut(&mut y), stream.values(x.view()), rows]]
+                .concat();
         // SAFETY: both are whole rows as long as the weight.
         unsafe { stream.launch(c"norm_forward", Grid::warps(rows), &arguments) };
         y
@@ -283,7 +322,12 @@ impl Device for Gpu {
         let stream = &self.stream;
         let (norm, rows) = self.norm_of(norm, x);
         let mut dweight_rows = self.scratch(x.len());
-        let rest = words![stream.write(d), stream.write(&mut dweight_rows), stream.read(x), rows];
+        let rest = words![
+            stream.values_mut(d),
+            stream.write(&mut dweight_rows),
+            stream.values(x.view()),
+            rows
+        ];
         // SAFETY: all three are whole rows as long as the weight.
         unsafe { stream.launch(c"norm_backward", Grid::warps(rows), &[&norm[..], &rest].concat()) };
         self.add_rows(dweight, &dweight_rows);
@@ -293,8 +337,9 @@ impl Device for Gpu {
         assert!(gate.is_none_or(|gate| gate.len() == up.len()), "shapes disagree");
         let stream = &self.stream;
         let mut y = self.scratch(up.len());
-        let gate: Address = gate.map_or(0, |gate| stream.read(gate));
-        let arguments = words![stream.write(&mut y), gate, stream.read(up), up.len(), f];
+        let gate = gate.map_or(Values::NONE, |gate| stream.values(gate.view()));
+        let arguments =
+            words![stream.values_mut(&mut y), gate, stream.values(up.view()), up.len(), f];
         // SAFETY: the buffers are equally long.
         unsafe { stream.launch(c"activate_forward", Grid::values(up.len()), &arguments) };
         y
@@ -310,8 +355,8 @@ impl Device for Gpu {
         let stream = &self.stream;
         let len = up.len();
         assert!(dy.len() == len && gate.as_ref().is_none_or(|gate| gate.len() == len));
-        let gate: Address = gate.map_or(0, |gate| stream.write(gate));
-        let arguments = words![stream.write(dy), gate, stream.write(up), len, f];
+        let gate = gate.map_or(Values::NONE, |gate| stream.values_mut(gate));
+        let arguments = words![stream.values_mut(dy), gate, stream.values_mut(up), len, f];
         // SAFETY: the buffers are equally long.
         unsafe { stream.launch(c"activate_backward", Grid::values(len), &arguments) };
     }
@@ -340,7 +385,7 @@ impl Device for Gpu {
                 && turned.is_multiple_of(2)
         );
         let arguments = words![
-            self.stream.write(x),
+            self.stream.values_mut(x),
             self.stream.dense(angles),
             width,
             head_dim,

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::ops::DerefMut;
 
-use rollgraph_device::Precision;
+use rollgraph_device::{DType, Precision};
 use rollgraph_error::Result;
 
 /// An address in a GPU's memory.
@@ -122,8 +122,12 @@ pub struct Gemm {
     pub b: GemmMatrix,
     /// The format that both operands are stored in.
     pub precision: Precision,
-    /// The result, which is f32 and dense.
+    /// The result.
     pub c: Address,
+    /// The format of the result: f32, or that of the operands.
+    pub c_dtype: DType,
+    /// The distance between the starts of the result's columns, in values.
+    pub c_leading: usize,
     /// Whether to add to `c`. Otherwise `c` is not read.
     pub add: bool,
 }

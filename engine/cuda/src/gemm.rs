@@ -1,13 +1,14 @@
 //! GEMMs on cuBLAS. cuBLAS reads our row-major matrices as their transposes, so each GEMM is issued
 //! with its operands swapped.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rollgraph_device::{Buffer, DType, Precision, View};
 
 use crate::gpu::Gpu;
-use crate::stream::{lock, offset, words};
-use crate::{Address, Gemm, GemmMatrix, Grid};
+use crate::stream::lock;
+use crate::{Address, Gemm, GemmMatrix};
 
 /// cuBLAS's fast kernels need each stored line of a matrix to start and end on a multiple of 16 bytes,
 /// which is this many values in bf16.
@@ -38,7 +39,7 @@ impl GemmMatrix {
 /// GEMMs in bf16 that add up to `gemm`: one that is aligned in `n` and `k`, and thin ones for the
 /// rest.
 fn aligned_parts(gemm: Gemm) -> Vec<Gemm> {
-    let Gemm { m, n, k, a, b, c, .. } = gemm;
+    let Gemm { n, k, a, b, c, c_dtype, c_leading, .. } = gemm;
     // Only a dimension that runs along a stored line matters.
     let k_bulk = aligned_part(k).filter(|_| a.transposed || !b.transposed);
     let parts = match (k_bulk, aligned_part(n).filter(|_| b.transposed)) {
@@ -48,11 +49,24 @@ fn aligned_parts(gemm: Gemm) -> Vec<Gemm> {
         ],
         (None, Some(bulk)) => [
             Gemm { n: bulk, ..gemm },
-            Gemm { n: n - bulk, b: b.after(0, bulk), c: offset(c, bulk * m), ..gemm },
+            Gemm {
+                n: n - bulk,
+                b: b.after(0, bulk),
+                c: c + c_dtype.bytes(bulk * c_leading) as Address,
+                ..gemm
+            },
         ],
         (None, None) => return vec![gemm],
     };
     parts.into_iter().flat_map(aligned_parts).collect()
+}
+
+/// Some columns of a row-major matrix, which a GEMM writes.
+pub(crate) struct Columns<'a> {
+    pub(crate) matrix: &'a mut Buffer,
+    /// The number of values in a row of the whole matrix.
+    pub(crate) width: usize,
+    pub(crate) cols: Range<usize>,
 }
 
 /// A row-major matrix in the dtype that GEMMs read.
@@ -84,12 +98,8 @@ impl Gpu {
     /// `values` in bf16, with each row padded so that the next is aligned.
     fn round_padded(&self, values: View) -> DeviceOperand {
         let stride = values.cols().next_multiple_of(ALIGNMENT);
-        let rounded = self.stream.typed_buffer(values.rows() * stride, DType::Bf16);
-        let to = self.stream.address(rounded.view());
-        let arguments = words![to, self.stream.dense(values), values.cols(), stride];
-        let grid = Grid::rows(values.rows(), values.cols());
-        // SAFETY: both have a row for each block.
-        unsafe { self.stream.launch(c"round_rows_to_bf16", grid, &arguments) };
+        let mut rounded = self.stream.typed_buffer(values.rows() * stride, DType::Bf16);
+        self.stream.copy_rows(values, &mut rounded, 0, stride);
         DeviceOperand { stride, ..self.converted(values, Arc::new(rounded), 0) }
     }
 
@@ -114,11 +124,11 @@ impl Gpu {
     /// Activations or their gradients, which are converted for each use unless the caller has cast them.
     pub(crate) fn activations(&self, x: View) -> DeviceOperand {
         match DType::from(self.precision) {
+            DType::Bf16 if needs_padding(x.stride()) => self.round_padded(x),
             dtype if dtype == x.dtype() => self.in_place(x),
-            DType::Bf16 if needs_padding(x.cols()) => self.round_padded(x),
             dtype => {
-                let cast = self.convert(x, self.stream.typed_buffer(x.len(), dtype));
-                self.converted(x, Arc::new(cast), 0)
+                let cast = self.stream.convert(x, self.stream.typed_buffer(x.len(), dtype));
+                DeviceOperand { stride: x.cols(), ..self.converted(x, Arc::new(cast), 0) }
             }
         }
     }
@@ -130,8 +140,9 @@ impl Gpu {
             return self.in_place(w);
         }
         let (buffer, start) = w.origin();
-        let convert =
-            || self.convert(buffer.view(), self.stream.persistent_buffer(buffer.len(), dtype));
+        let convert = || {
+            self.stream.convert(buffer.view(), self.stream.persistent_buffer(buffer.len(), dtype))
+        };
         let mut copy = lock(&self.stream.handle_of(buffer).rounded);
         self.converted(w, Arc::clone(copy.get_or_insert_with(|| Arc::new(convert()))), start)
     }
@@ -144,19 +155,47 @@ impl Gpu {
         to: &mut Buffer,
         add: bool,
     ) {
+        let (_, [width, _]) = right.matrix();
+        self.multiply_into(left, right, Columns { matrix: to, width, cols: 0..width }, add);
+    }
+
+    /// `to (+)= left · right`, row-major.
+    pub(crate) fn multiply_into(
+        &self,
+        left: &DeviceOperand,
+        right: &DeviceOperand,
+        Columns { matrix: to, width, cols }: Columns,
+        add: bool,
+    ) {
+        let stream = &self.stream;
+        let precision = self.precision;
         let (a, [m, k]) = right.matrix();
         let (b, [depth, n]) = left.matrix();
-        assert!(k == depth && to.len() == m * n, "shapes disagree");
+        assert!(k == depth && m == cols.len() && cols.end <= width, "shapes disagree");
+        assert!(to.len() == width * n, "shapes disagree");
         assert!(k > 0 || add, "a GEMM with an inner dimension of 0");
-        let gemm = Gemm { m, n, k, a, b, precision: self.precision, c: self.stream.write(to), add };
-        let bulk = aligned_part(m).filter(|_| self.precision == Precision::Bf16 && !add && n > 0);
+        let c_dtype = to.dtype();
+        assert!(
+            c_dtype == DType::F32 || c_dtype == precision.into(),
+            "the result is in {c_dtype:?}"
+        );
+        stream.values_mut(to);
+        let c = stream.address(to.view()) + c_dtype.bytes(cols.start) as Address;
+        let gemm = Gemm { m, n, k, a, b, precision, c, c_dtype, c_leading: width, add };
+        let bulk = aligned_part(m).filter(|_| precision == Precision::Bf16 && !add && n > 0);
         let Some(bulk) = bulk else { return self.gemm(gemm) };
         // The rows of `to` are not aligned, so the result is computed where they are, and copied.
-        for cols in [0..bulk, bulk..m] {
-            let mut part = self.stream.buffer(cols.len() * n);
-            let c = self.stream.write(&mut part);
-            self.gemm(Gemm { m: cols.len(), a: a.after(cols.start, 0), c, ..gemm });
-            self.copy_rows(part.matrix(cols.len()), to, cols.start, m);
+        for own in [0..bulk, bulk..m] {
+            let part = stream.typed_buffer(own.len() * n, c_dtype);
+            let c = stream.address(part.view());
+            self.gemm(Gemm {
+                m: own.len(),
+                a: a.after(own.start, 0),
+                c,
+                c_leading: own.len(),
+                ..gemm
+            });
+            stream.copy_rows(part.matrix(own.len()), to, cols.start + own.start, width);
         }
     }
 
@@ -183,8 +222,18 @@ mod tests {
         let a = matrix(hidden, false);
         let precision = Precision::Bf16;
         let b = matrix(50_264, false);
-        let input_gradient =
-            Gemm { m: hidden, n: rows, k: vocab, a, b, precision, c: 0, add: false };
+        let input_gradient = Gemm {
+            m: hidden,
+            n: rows,
+            k: vocab,
+            a,
+            b,
+            precision,
+            c: 0,
+            c_dtype: DType::F32,
+            c_leading: hidden,
+            add: false,
+        };
         let weight_gradient =
             Gemm { n: vocab, k: rows, b: matrix(50_264, true), add: true, ..input_gradient };
         let shapes = |gemm| Vec::from_iter(aligned_parts(gemm).iter().map(|part| [part.n, part.k]));

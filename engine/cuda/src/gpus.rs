@@ -27,6 +27,7 @@ pub struct Gpus {
     own: Option<usize>,
     /// The most of each GPU's memory to use.
     limit_bytes: Option<usize>,
+    batch_invariant: bool,
     /// The driver that opens the GPUs in place of NVIDIA's libraries.
     other_driver: Option<Open>,
 }
@@ -57,7 +58,13 @@ impl Gpus {
                 _ => return Err(wrong("does not name GPUs")),
             }
         }
-        Ok(Self { ordinals, own: None, limit_bytes: None, other_driver: None })
+        Ok(Self {
+            ordinals,
+            own: None,
+            limit_bytes: None,
+            batch_invariant: false,
+            other_driver: None,
+        })
     }
 
     /// Opens the GPUs through another driver, such as the tests' stand-in.
@@ -70,6 +77,12 @@ impl Gpus {
     #[must_use]
     pub fn with_memory_limit(self, limit_bytes: Option<usize>) -> Self {
         Self { limit_bytes, ..self }
+    }
+
+    /// Has forward passes give a row the same bits whatever shares its batch, which is slower.
+    #[must_use]
+    pub fn with_batch_invariance(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
     }
 
     /// Makes this process open only the GPU at `index` in the list.
@@ -132,7 +145,9 @@ impl Gpus {
             kernels.announce();
         }
         let name = format!("cuda:{ordinal}");
-        Ok(Box::new(Gpu::new(driver, name, precision, self.count() > 1, kernels.tile_sizes)))
+        let gpu = Gpu::new(driver, name, precision, self.count() > 1, kernels.tile_sizes);
+        gpu.stream.switches.set_batch_invariant(self.batch_invariant);
+        Ok(Box::new(gpu))
     }
 
     fn all_ordinals(&self, launch: Option<&Launch>) -> Result<Vec<usize>> {

@@ -7,6 +7,7 @@ mod attention;
 mod collectives;
 mod device;
 mod driver;
+mod dtypes;
 mod gemm;
 mod gpu;
 mod gpus;
@@ -15,7 +16,9 @@ mod logits;
 mod nvidia;
 
 mod source;
+mod startup_check;
 mod stream;
+mod switches;
 mod tile_sizes;
 
 pub use attention::check_head_dim;

@@ -1,11 +1,11 @@
 //! Launches `logits.cu`. Only a few numbers a row come back to the host.
 
-use rollgraph_device::{Buffer, LogitGradient, SamplingParams, Softmax};
+use rollgraph_device::{Buffer, DType, LogitGradient, SamplingParams, Softmax};
 use rollgraph_error::Result;
 
-use crate::Grid;
 use crate::gpu::Gpu;
 use crate::stream::words;
+use crate::{Address, Grid};
 
 /// The grid for `rows` rows of `logits`, and their width.
 fn grid(logits: &Buffer, rows: usize) -> (Grid, usize) {
@@ -29,7 +29,8 @@ impl Gpu {
         let rows = stream
             .table(rows.flat_map(|(temperature, target)| words![temperature.recip(), *target]));
         let mut out = stream.buffer(4 * targets.len());
-        let arguments = words![stream.write(&mut out), stream.read(logits), rows, width];
+        let logits = stream.widened(logits.view());
+        let arguments = words![stream.write(&mut out), stream.dense(logits.view()), rows, width];
         // SAFETY: each buffer has a row for every block, and the targets are within a row.
         unsafe { stream.launch(c"softmax_forward", grid, &arguments) };
         let parse_row =
@@ -55,51 +56,92 @@ impl Gpu {
                 row.target
             ]
         }));
-        // SAFETY: each buffer has a row for every block.
-        unsafe {
-            stream.launch(c"softmax_backward", grid, &words![stream.write(logits), rows, width])
-        };
+        stream.with_f32(logits, |logits| {
+            let arguments = words![stream.write(logits), rows, width];
+            // SAFETY: each buffer has a row for every block.
+            unsafe { stream.launch(c"softmax_backward", grid, &arguments) };
+        });
     }
 
     pub(crate) fn launch_sampling(
         &self,
-        mut logits: Buffer,
+        logits: Buffer,
         params: &[SamplingParams],
     ) -> Result<Vec<(u32, f32)>> {
         let stream = &self.stream;
-        let (grid, width) = grid(&logits, params.len());
         let mut ids = Vec::new();
-        let mut out = stream.buffer(2 * params.len());
+        let mut out = stream.buffer(SAMPLED_FLOATS * params.len());
         let rows = stream.table(params.iter().flat_map(|row| {
             let first_seen = ids.len();
             ids.extend(row.seen.iter().chain(row.banned).map(|id| u64::from(*id)));
-            words![
-                row.key,
-                row.temperature.recip(),
-                row.top_p,
-                row.min_p_offset(),
-                row.repetition_penalty,
-                row.top_k,
-                row.greedy,
-                first_seen,
-                first_seen + row.seen.len(),
-                ids.len()
-            ]
+            sampling_row(row, first_seen)
         }));
-        let mut unpenalized = stream.buffer(ids.len());
+        let ids_len = ids.len();
         let ids = stream.table(ids);
+        let to = stream.write(&mut out);
+        // SAFETY: the tables and `out` were made for these rows.
+        unsafe { self.queue_sampling(logits, params, rows.address, ids.address, ids_len, to) };
+        Ok(stream.to_vec(out.view())?.as_chunks().0.iter().map(parse_sampled).collect())
+    }
+
+    /// Launches the sampler, with no upload and no wait. `params` serve only to count the rows and
+    /// their cost.
+    ///
+    /// # Safety
+    /// `rows` must hold a [`sampling_row`] for each row of `logits`, which names only some of the
+    /// `ids_len` words at `ids`, and `out` must have [`SAMPLED_FLOATS`] for each.
+    pub(crate) unsafe fn queue_sampling(
+        &self,
+        logits: Buffer,
+        params: &[SamplingParams],
+        rows: Address,
+        ids: Address,
+        ids_len: usize,
+        out: Address,
+    ) {
+        let stream = &self.stream;
+        let (grid, width) = grid(&logits, params.len());
+        let mut logits = match logits.dtype() {
+            DType::F32 => logits,
+            _ => stream.convert(logits.view(), stream.buffer(logits.len())),
+        };
+        let mut unpenalized = stream.buffer(ids_len);
         let arguments = words![
-            stream.write(&mut out),
+            out,
             stream.write(&mut logits),
             stream.write(&mut unpenalized),
             rows,
             ids,
             width
         ];
-        // SAFETY: `out`, `logits` and `rows` have a row for every block, `unpenalized` has a value for
-        // each id, and the kernel skips ids beyond the vocabulary.
+        // SAFETY: the caller vouches for the tables, `unpenalized` has a value for each id, and the
+        // kernel skips ids beyond the vocabulary.
         unsafe { stream.launch(c"sample_tokens", grid, &arguments) };
-        let parse_row = |&[token, logprob]: &[f32; 2]| (token as u32, logprob);
-        Ok(stream.to_vec(out.view())?.as_chunks().0.iter().map(parse_row).collect())
     }
+}
+
+/// The number of floats that the sampler writes for each row.
+pub(crate) const SAMPLED_FLOATS: usize = 3;
+
+/// The token and its log-probability, from what the sampler wrote for a row.
+pub(crate) fn parse_sampled(&[token, shifted, sum]: &[f32; SAMPLED_FLOATS]) -> (u32, f32) {
+    (token as u32, shifted - sum.ln())
+}
+
+/// The kernels' `SamplingParams`, for a row whose seen and then banned tokens start at `first_seen` in
+/// the table of ids.
+pub(crate) fn sampling_row(row: &SamplingParams, first_seen: usize) -> [u64; 10] {
+    let first_ban = first_seen + row.seen.len();
+    words![
+        row.key,
+        row.temperature.recip(),
+        row.top_p,
+        row.min_p_offset(),
+        row.repetition_penalty,
+        row.top_k,
+        row.greedy,
+        first_seen,
+        first_ban,
+        first_ban + row.banned.len()
+    ]
 }

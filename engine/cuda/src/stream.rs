@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use rollgraph_device::{Activation, Buffer, DType, View};
 use rollgraph_error::{Error, Result};
 
+use crate::switches::Switches;
 use crate::{Address, Driver, Grid, Kernel};
 
 /// The shared memory that the reductions of `common.cu` need.
@@ -17,6 +18,7 @@ const GIB: f64 = (1 << 30) as f64;
 
 pub(crate) struct Stream {
     pub(crate) driver: Box<dyn Driver>,
+    pub(crate) switches: Switches,
     name: String,
     failure: OnceLock<Error>,
     used_bytes: AtomicUsize,
@@ -106,8 +108,8 @@ impl Grid {
 
 impl Stream {
     pub(crate) fn new(driver: Box<dyn Driver>, name: String) -> Arc<Self> {
-        let (used_bytes, peak_bytes) = Default::default();
-        Arc::new(Self { driver, name, failure: OnceLock::new(), used_bytes, peak_bytes })
+        let (switches, used_bytes, peak_bytes) = Default::default();
+        Arc::new(Self { driver, switches, name, failure: OnceLock::new(), used_bytes, peak_bytes })
     }
 
     /// Calls the driver, unless something has failed before. A failure stays.
@@ -231,7 +233,9 @@ impl Stream {
     pub(crate) unsafe fn launch(&self, kernel: impl Into<Kernel>, grid: Grid, arguments: &[u64]) {
         if !grid.blocks.contains(&0) {
             // SAFETY: the caller vouches for it, and no failed allocation comes this far.
-            self.queue(|driver| unsafe { driver.launch(kernel.into(), grid, arguments) });
+            self.queue(|driver| {
+                self.switches.excuse(unsafe { driver.launch(kernel.into(), grid, arguments) })
+            });
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod buffer;
 mod pages;
+mod kernel_shape;
 
 use std::borrow::Cow;
 use std::ops::{Deref, Range};
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 pub use buffer::{Buffer, SliceMut, View};
 pub use pages::{PagePool, Pages};
+pub use kernel_shape::KernelShape;
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
 pub use rollgraph_numerics::*;
@@ -23,6 +25,15 @@ pub struct NormParams<'a> {
     pub epsilon: f32,
     /// The kind of norm.
     pub kind: NormKind,
+}
+
+/// Attention sinks in a backward pass: a learned score for each query head, which joins its softmax
+/// after the scale and the soft cap, and has no value.
+pub struct Sinks<'a> {
+    /// The scores, as `[head]`.
+    pub values: View<'a>,
+    /// The sum to which their gradient is added.
+    pub gradient: &'a mut Buffer,
 }
 
 /// The result of attention.
@@ -47,8 +58,13 @@ pub type Pinned = Box<dyn Deref<Target = [f32]> + Send + Sync>;
 /// The stack for a thread that drives a device. NCCL and NVRTC may need more than Rust's usual 2 MiB.
 pub const STACK_BYTES: usize = 16 << 20;
 
-/// Memory, kernels and collectives. The GEMMs and [`cast`](Self::cast) take buffers of any dtype, and
-/// every other call takes f32.
+/// Memory, kernels and collectives.
+///
+/// Every call takes activations and working weights in f32 or in the device's
+/// [`storage_dtype`](Self::storage_dtype), and may return either. A call that works in place keeps
+/// its target's dtype. Arithmetic is in f32. Gradients of weights, master weights, moments, angles
+/// and the vectors of norms and biases are always f32. The GEMMs and [`cast`](Self::cast) take any
+/// dtype.
 ///
 /// A device may queue its work. If some of it fails, the rest is skipped, and every later call that
 /// returns a [`Result`] returns that failure.
@@ -70,11 +86,27 @@ pub trait Device: Send + Sync {
     /// How many logits to compute at once: few to save memory, enough to run at full rate.
     fn logits_at_once(&self) -> usize;
 
+    /// The dtype of working weights, of the activations between GEMMs and of the KV cache.
+    fn storage_dtype(&self) -> DType;
+    /// Compares each fast kernel with its plain one at `shapes`. One that fails is replaced by the
+    /// plain one, with a warning.
+    fn check_kernels(&self, _shapes: &[KernelShape]) -> Result<()> {
+        Ok(())
+    }
+
     /// A long-lived buffer of zeros, such as for weights.
-    fn zeros(&self, len: usize) -> Buffer;
+    fn zeros_of(&self, len: usize, dtype: DType) -> Buffer;
     /// A short-lived buffer with arbitrary contents.
-    fn scratch(&self, len: usize) -> Buffer;
-    /// Replaces all of `to` by values from the host.
+    fn scratch_of(&self, len: usize, dtype: DType) -> Buffer;
+    /// A long-lived buffer of zeros in f32.
+    fn zeros(&self, len: usize) -> Buffer {
+        self.zeros_of(len, DType::F32)
+    }
+    /// A short-lived f32 buffer with arbitrary contents.
+    fn scratch(&self, len: usize) -> Buffer {
+        self.scratch_of(len, DType::F32)
+    }
+    /// Replaces all of `to` by values from the host, rounded to its dtype.
     fn write(&self, to: &mut Buffer, values: &[f32]);
     /// Copies values to the host, row by row.
     fn read<'a>(&self, values: View<'a>) -> Result<Cow<'a, [f32]>>;
@@ -82,9 +114,10 @@ pub trait Device: Send + Sync {
     fn pin(&self, values: View) -> Result<Pinned>;
     /// Sets a range of `values` to zero.
     fn clear(&self, values: &mut Buffer, range: Range<usize>);
-    /// Copies the rows of `from` to `to`, from `start` on and `stride` apart.
+    /// Copies the rows of `from` to `to`, from `start` on and `stride` apart. Their dtypes may
+    /// differ.
     fn copy(&self, from: View, to: &mut Buffer, start: usize, stride: usize);
-    /// The given rows of `from`, with zeros for `None`.
+    /// The given rows of `from`, with zeros for `None`. Rows of f32 or bf16 keep their dtype.
     fn gather(&self, from: View, rows: &[Option<usize>]) -> Buffer;
     /// Rows of several matrices of one width, each given as a matrix and a row of it.
     fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer;
@@ -109,7 +142,7 @@ pub trait Device: Send + Sync {
     /// The dtype in which GEMMs read a matrix of `cols` columns without converting it. A matrix
     /// that several GEMMs read is best cast once.
     fn gemm_dtype(&self, cols: usize) -> DType;
-    /// `x · wᵀ` for each `w` of `weights`.
+    /// `x · wᵀ` for each `w` of `weights`, in f32.
     fn linear(&self, x: View, weights: &[View]) -> Vec<Buffer>;
     /// `dx = dy · w`, or `dx += dy · w`.
     fn linear_input_gradient(&self, dy: View, w: View, dx: &mut Buffer, add: bool);
@@ -253,7 +286,7 @@ impl dyn Device + '_ {
 
     /// A scratch copy of `values` with no gaps between its rows.
     pub fn dense(&self, values: View) -> Buffer {
-        let mut buffer = self.scratch(values.len());
+        let mut buffer = self.scratch_of(values.len(), values.dtype());
         self.copy(values, &mut buffer, 0, values.cols());
         buffer
     }
@@ -261,7 +294,7 @@ impl dyn Device + '_ {
     /// Copy on write: borrows a shared buffer mutably, after copying it if it has other owners.
     pub fn unshare<'a>(&self, shared: &'a mut Arc<Buffer>) -> &'a mut Buffer {
         if Arc::get_mut(shared).is_none() {
-            let mut own = self.zeros(shared.len());
+            let mut own = self.zeros_of(shared.len(), shared.dtype());
             self.copy(shared.view(), &mut own, 0, shared.len());
             *shared = Arc::new(own);
         }

@@ -7,7 +7,7 @@ use std::ops::Range;
 pub const PAGE_TOKENS: usize = 64;
 
 /// The attention heads on one device.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
     /// The number of KV heads (`num_kv_heads`).
     pub kv: usize,

@@ -22,6 +22,14 @@ impl DType {
     }
 }
 
+/// The bits of `value` in bf16, rounded to nearest and ties to even.
+#[inline]
+pub fn bf16_bits(value: f32) -> u16 {
+    let bits = value.to_bits();
+    // Rounding up could carry a NaN's payload into its sign, and leave a zero.
+    if value.is_nan() { 0x7fc0 } else { ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16 }
+}
+
 /// The number format of a GEMM's operands. Sums and master weights are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

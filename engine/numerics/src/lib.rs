@@ -10,7 +10,7 @@ mod random;
 
 pub use adamw::{AdamStep, MOMENT_BLOCK, MOMENT_BLOCK_WORDS, MomentRegion};
 pub use attention::{Heads, PAGE_TOKENS, PageSpan, Qkv, Segment, SegmentNode};
-pub use dtype::{DType, Precision};
+pub use dtype::{DType, Precision, bf16_bits};
 pub use functions::{Activation, NormKind};
 pub use logits::{LogitGradient, SamplingParams, Softmax};
 pub use random::mix;

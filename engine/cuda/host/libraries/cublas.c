@@ -16,8 +16,8 @@ struct Matrix {
 struct Gemm {
   size_t m, n, k;
   struct Matrix a, b;
-  float alpha, beta, *c;
-  size_t c_leading;
+  float alpha, beta;
+  struct Matrix c;
 };
 
 const char* cublasGetStatusString(cublasStatus_t status) {
@@ -53,6 +53,14 @@ static inline float element(struct Matrix matrix, size_t row, size_t col) {
   return (union { uint32_t bits; float value; }){(uint32_t)((const uint16_t*)matrix.values)[at] << 16}.value;
 }
 
+// Stores an element of a matrix that is not transposed. bf16 rounds to nearest, ties to even.
+static inline void set_element(struct Matrix matrix, size_t row, size_t col, float value) {
+  size_t at = col * matrix.leading + row;
+  uint32_t bits = (union { float value; uint32_t bits; }){value}.bits;
+  if (!matrix.is_bf16) ((float*)matrix.values)[at] = value;
+  else ((uint16_t*)matrix.values)[at] = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // A band of `op(a)`'s rows at a time, made dense, so that the innermost loop is contiguous.
 #define BAND 32
 
@@ -65,13 +73,16 @@ static void run_gemm(void* argument) {
       for (size_t row = 0; row < rows; row++) band[term][row] = element(gemm.a, first + row, term);
     }
     for (size_t col = 0; col < gemm.n; col++) {
-      float sums[BAND] = {0}, *c = gemm.c + col * gemm.c_leading + first;
+      float sums[BAND] = {0};
       for (size_t term = 0; term < gemm.k; term++) {
         float b = element(gemm.b, term, col);
         for (size_t row = 0; row < BAND; row++) sums[row] += band[term][row] * b;
       }
       // With a beta of 0, `c` is not read, and may hold NaNs.
-      for (size_t row = 0; row < rows; row++) c[row] = gemm.alpha * sums[row] + (gemm.beta ? gemm.beta * c[row] : 0);
+      for (size_t row = 0; row < rows; row++) {
+        float before = gemm.beta ? gemm.beta * element(gemm.c, first + row, col) : 0;
+        set_element(gemm.c, first + row, col, gemm.alpha * sums[row] + before);
+      }
     }
   }
   free(band);
@@ -91,12 +102,13 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   CUcontext context = stand_in_context();
   if (context != handle->context || handle->stream != context->stream) return CUBLAS_STATUS_NOT_INITIALIZED;
   bool is_bf16 = a_type == CUDA_R_16BF;
-  if (a_type != b_type || !(is_bf16 || a_type == CUDA_R_32F) || c_type != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (a_type != b_type || !(is_bf16 || a_type == CUDA_R_32F)) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (c_type != CUDA_R_32F && c_type != a_type) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (compute != CUBLAS_COMPUTE_32F || algorithm != CUBLAS_GEMM_DEFAULT) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (m <= 0 || n <= 0 || k <= 0 || op_a > CUBLAS_OP_T || op_b > CUBLAS_OP_T) return CUBLAS_STATUS_INVALID_VALUE;
   struct Gemm gemm = {m, n, k, {a, a_leading, op_a != CUBLAS_OP_N, is_bf16}, {b, b_leading, op_b != CUBLAS_OP_N, is_bf16},
-                      *(const float*)alpha, *(const float*)beta, c, c_leading};
-  if (!is_valid(context, gemm.a, m, k) || !is_valid(context, gemm.b, k, n) || !is_valid(context, (struct Matrix){c, c_leading}, m, n)) {
+                      *(const float*)alpha, *(const float*)beta, {c, c_leading, false, c_type == CUDA_R_16BF}};
+  if (!is_valid(context, gemm.a, m, k) || !is_valid(context, gemm.b, k, n) || !is_valid(context, gemm.c, m, n)) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   stand_in_queue(handle->stream, run_gemm, BOXED(gemm));

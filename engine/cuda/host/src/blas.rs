@@ -1,7 +1,7 @@
 //! `cublasGemmEx` as its manual defines it: column-major, with the same demands on its arguments.
 
 use rollgraph_cuda::{Gemm, GemmMatrix};
-use rollgraph_device::Precision;
+use rollgraph_device::{DType, Precision, bf16_bits};
 use rollgraph_error::{Error, Result};
 
 use crate::memory::GuardedMemory;
@@ -44,18 +44,32 @@ fn read(
 }
 
 pub(crate) fn gemm(memory: &GuardedMemory, gemm: Gemm) -> Result<()> {
-    let Gemm { m, n, k, a, b, precision, c, add } = gemm;
+    let Gemm { m, n, k, a, b, precision, c, c_dtype, c_leading, add } = gemm;
+    if c_dtype != DType::F32 && c_dtype != precision.into() {
+        return Err(Error::run(format!(
+            "{precision} operands cannot give a result in {c_dtype:?}"
+        )));
+    }
     let a = read(memory, a, m, k, precision)?;
     let b = read(memory, b, k, n, precision)?;
-    // SAFETY: the range was checked, and the operands have been copied.
-    let c = unsafe { std::slice::from_raw_parts_mut(memory.at::<f32>(c, m * n)?, m * n) };
-    if !add {
-        c.fill(0.0);
-    }
-    for (c, b) in c.chunks_mut(m).zip(b.chunks(k)) {
+    let c_precision = if c_dtype == DType::F32 { Precision::F32 } else { precision };
+    let before = GemmMatrix { address: c, leading: c_leading, transposed: false };
+    let mut sums = if add { read(memory, before, m, n, c_precision)? } else { vec![0.0; m * n] };
+    for (sums, b) in sums.chunks_mut(m).zip(b.chunks(k)) {
         for (a, b) in a.chunks(m).zip(b) {
-            c.iter_mut().zip(a).for_each(|(c, a)| *c += a * b);
+            sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += a * b);
         }
+    }
+    let len = extent(m, n, c_leading)?;
+    let indices = (0..n).flat_map(|col| col * c_leading..col * c_leading + m);
+    if c_dtype == DType::F32 {
+        let c = memory.at::<f32>(c, len)?;
+        // SAFETY: the result's extent was checked.
+        indices.zip(sums).for_each(|(at, sum)| unsafe { *c.add(at) = sum });
+    } else {
+        let c = memory.at::<u16>(c, len)?;
+        // SAFETY: as above.
+        indices.zip(sums).for_each(|(at, sum)| unsafe { *c.add(at) = bf16_bits(sum) });
     }
     Ok(())
 }

@@ -155,10 +155,10 @@ impl Driver for DryRun {
             return Ok(());
         }
         for (index, word) in (0..).zip(bytes.as_chunks_mut().0) {
-            let value = match (has_sampled, index % 2) {
+            let value = match (has_sampled, index % 3) {
                 (true, 0) => (1 + mix(pass, index) % TOKEN_MAX) as f32,
-                (true, _) => 0.0,
-                (false, _) => 1.0,
+                (true, 1) => 0.0,
+                _ => 1.0,
             };
             *word = value.to_ne_bytes();
         }

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use cudarc::cublas::sys as blas;
-use rollgraph_device::Precision;
+use rollgraph_device::{DType, Precision};
 use rollgraph_error::Result;
 
 use super::apis::CUBLAS;
@@ -41,11 +41,12 @@ impl Cublas {
     pub(super) unsafe fn gemm(&self, gemm: Gemm) -> Result<()> {
         use blas::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
         use blas::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
-        let Gemm { m, n, k, a, b, precision, c, add } = gemm;
-        let [m, n, k, lda, ldb] = [m, n, k, a.leading, b.leading]
+        let Gemm { m, n, k, a, b, precision, c, c_dtype, c_leading, add } = gemm;
+        let [m, n, k, lda, ldb, ldc] = [m, n, k, a.leading, b.leading, c_leading]
             .map(|size| c_int::try_from(size).expect("no side of a matrix is that long"));
         let op = |matrix: GemmMatrix| if matrix.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
         let format = if precision == Precision::Bf16 { CUDA_R_16BF } else { CUDA_R_32F };
+        let c_format = if c_dtype == DType::Bf16 { CUDA_R_16BF } else { CUDA_R_32F };
         let alpha = 1.0_f32;
         let beta = f32::from(add);
         let handle = lock(&self.handle);
@@ -70,8 +71,8 @@ impl Cublas {
                     ldb,
                     (&raw const beta).cast(),
                     c as *mut c_void,
-                    CUDA_R_32F,
-                    m,
+                    c_format,
+                    ldc,
                     blas::cublasComputeType_t::CUBLAS_COMPUTE_32F,
                     blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
                 )

@@ -1,0 +1,63 @@
+//! Compares each fast kernel with its plain one when a run starts, at the model's shapes.
+
+mod cases;
+
+use rollgraph_device::{DType, Device, KernelShape};
+use rollgraph_error::{Result, warn};
+
+use self::cases::Outputs;
+use crate::switches::{FastKernel, Switches};
+
+/// Runs some kernels at a shape. It has no outputs if the shape is not one of theirs.
+type Case = fn(&dyn Device, &KernelShape) -> Outputs;
+
+/// Each fast kernel, with its name in warnings and its case. A case may rely on the rows above it.
+const CASES: &[(FastKernel, &str, Case)] = &[(FastKernel::Rows, "rows", cases::rows)];
+
+/// The largest difference that rounding explains, as a share of the largest value of an output. In
+/// bf16 it is four units in that value's last place.
+fn tolerance(storage: DType) -> f32 {
+    if storage == DType::F32 { 1e-3 } else { 1.0 / 32.0 }
+}
+
+/// Turns off each fast kernel of `device` that fails at one of `shapes`, with a warning.
+pub(crate) fn run(device: &dyn Device, switches: &Switches, shapes: &[KernelShape]) -> Result<()> {
+    if device.is_meta() {
+        return Ok(());
+    }
+    let tolerance = tolerance(device.storage_dtype());
+    for (kernel, name, case) in CASES.iter().copied() {
+        for shape in shapes.iter().take_while(|_| switches.is_fast(kernel)) {
+            switches.set_fast(kernel, false);
+            let expected = case(device, shape)?;
+            switches.set_fast(kernel, true);
+            let (found, failure) = switches.on_trial(|| case(device, shape));
+            let found = found
+                .map_err(|error| error.context(format!("checking the fast `{name}` kernels")))?;
+            let error = relative_error(&found, &expected);
+            let fault = match failure {
+                Some(failure) => format!("do not launch ({failure})"),
+                None if error <= tolerance => continue,
+                None => format!("differ from the plain ones by {error:.1e} of the largest value"),
+            };
+            switches.set_fast(kernel, false);
+            warn!(
+                "the GPU's fast `{name}` kernels {fault} at {shape:?}; the plain ones take their place, which is slower"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The largest difference in any output, as a share of that output's largest value.
+fn relative_error(found: &[Vec<f32>], expected: &[Vec<f32>]) -> f32 {
+    let of_output = |(found, expected): (&Vec<f32>, &Vec<f32>)| {
+        let differences = found.iter().zip(expected).map(|(found, due)| (found - due).abs());
+        if found.len() != expected.len() || differences.clone().any(f32::is_nan) {
+            return f32::INFINITY;
+        }
+        let largest = expected.iter().fold(f32::MIN_POSITIVE, |most, due| most.max(due.abs()));
+        differences.fold(0.0, f32::max) / largest
+    };
+    found.iter().zip(expected).map(of_output).fold(0.0, f32::max)
+}
