@@ -6,6 +6,7 @@ mod episodes;
 mod methods;
 mod remote;
 mod run;
+mod servers;
 mod templates;
 mod tools;
 mod trl;

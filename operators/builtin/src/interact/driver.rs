@@ -22,7 +22,7 @@ pub(super) type EpisodeId = (GroupId, usize);
 /// Something that the environment did, which is broadcast to every rank of the replica.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Event {
-    /// A prompt's episodes have started, each from its own token ids. A dropped row has none.
+    /// A prompt's next episodes have started, each from its own token ids. A dropped row has none.
     Opened { group_id: GroupId, prompts: Vec<Vec<u32>>, has_goal: bool },
     /// The environment has responded to a model turn.
     Answered(EpisodeId, TurnResult),
@@ -35,6 +35,9 @@ pub(super) struct Driver {
     /// The first token ids of episodes that wait for the rest of their group. A prompt's episodes
     /// start together, so that they share its prefill and KV cache.
     opening: BTreeMap<GroupId, Vec<Option<Vec<u32>>>>,
+    /// Where the environment limits its episodes, a group cannot wait for all of its own. They then
+    /// start one after another, and these are each group's seed and number of samples.
+    staggered: BTreeMap<GroupId, (u32, usize)>,
     running: BTreeMap<EpisodeId, RunningEpisode>,
     sender: Sender<(EpisodeId, Result<RunnerReport>)>,
     reports: Receiver<(EpisodeId, Result<RunnerReport>)>,
@@ -69,6 +72,7 @@ impl Driver {
             runner,
             queue: VecDeque::new(),
             opening: BTreeMap::new(),
+            staggered: BTreeMap::new(),
             running: BTreeMap::new(),
             sender,
             reports,
@@ -141,24 +145,32 @@ impl Driver {
 
     fn admit(&mut self) -> Result<()> {
         let most = self.runner.limits.episodes;
-        while let Some((group_id, prompt, seed, samples)) =
-            (self.queue).pop_front_if(|(.., samples)| {
-                self.running.is_empty() || self.running.len() + *samples <= most
-            })
-        {
-            self.opening.insert(group_id, vec![None; samples]);
+        while let Some((.., samples)) = self.queue.front() {
+            // A staggered group counts as whole until its last episode has started.
+            let staggered: usize = self.staggered.values().map(|(_, samples)| samples - 1).sum();
+            if !self.running.is_empty() && self.running.len() + staggered + samples > most {
+                break;
+            }
+            let (group_id, prompt, seed, mut samples) =
+                self.queue.pop_front().expect("it has a front");
+            if self.runner.environment.limits_episodes() {
+                self.staggered.insert(group_id, (seed, samples));
+                samples = 1;
+            } else {
+                self.opening.insert(group_id, vec![None; samples]);
+            }
             for sample in 0..samples {
-                let turns = self.spawn(
-                    (group_id, sample),
-                    task(&prompt, seed, sample),
-                    Arc::clone(&prompt),
-                )?;
-                let prompt = Arc::clone(&prompt);
-                let deadline = Some(self.call_deadline());
-                let running = RunningEpisode { prompt, turns, began: Instant::now(), deadline };
-                self.running.insert((group_id, sample), running);
+                self.start((group_id, sample), Arc::clone(&prompt), seed)?;
             }
         }
+        Ok(())
+    }
+
+    fn start(&mut self, id: EpisodeId, prompt: Arc<Prompt>, seed: u32) -> Result<()> {
+        let turns = self.spawn(id, task(&prompt, seed, id.1), Arc::clone(&prompt))?;
+        // An environment that makes episodes wait bounds that wait itself.
+        let deadline = (!self.staggered.contains_key(&id.0)).then(|| self.call_deadline());
+        self.running.insert(id, RunningEpisode { prompt, turns, began: Instant::now(), deadline });
         Ok(())
     }
 
@@ -180,13 +192,34 @@ impl Driver {
     }
 
     fn opened(&mut self, (group_id, sample): EpisodeId, ids: Vec<u32>) -> Result<Option<Event>> {
+        if let Some((seed, samples)) = self.staggered.remove(&group_id) {
+            let running = self.running.get_mut(&(group_id, sample)).expect("it has reported");
+            running.began = Instant::now();
+            let prompt = Arc::clone(&running.prompt);
+            let event = self.unless_too_long((group_id, sample), vec![ids], sample == 0)?;
+            if sample + 1 < samples && self.running.contains_key(&(group_id, sample)) {
+                self.staggered.insert(group_id, (seed, samples));
+                self.start((group_id, sample + 1), prompt, seed)?;
+            }
+            return Ok(Some(event));
+        }
         let group = self.opening.get_mut(&group_id).expect("an episode opens once");
         group[sample] = Some(ids);
         if group.iter().any(Option::is_none) {
             return Ok(None);
         }
-        let mut prompts: Vec<_> =
-            self.opening.remove(&group_id).into_iter().flatten().flatten().collect();
+        let prompts = self.opening.remove(&group_id).into_iter().flatten().flatten().collect();
+        self.unless_too_long((group_id, sample), prompts, true).map(Some)
+    }
+
+    /// The event of episodes that have started from `prompts`. If one is too long, their row is
+    /// dropped if it still `may_drop`, which it may not once another of its episodes is under way.
+    fn unless_too_long(
+        &mut self,
+        (group_id, sample): EpisodeId,
+        mut prompts: Vec<Vec<u32>>,
+        may_drop: bool,
+    ) -> Result<Event> {
         let EpisodeRunner { environment, limits, dropped_at_first, .. } = &*self.runner;
         let mut dropped = dropped_at_first.lock().unwrap_or_else(PoisonError::into_inner);
         match prompts.iter().map(Vec::len).max().filter(|tokens| *tokens > limits.prompt_tokens) {
@@ -197,6 +230,13 @@ impl Driver {
                 let cause = format!(
                     "with its tools and first observation, the prompt has {tokens} tokens, over the limit of {limit}"
                 );
+                if !may_drop {
+                    return Err(Error::run(format!(
+                        "{cause}, though the row's first episode fitted"
+                    ))
+                    .at(place)
+                    .hint("raise `max_prompt_tokens`, or have the environment follow its `seed`"));
+                }
                 *dropped = dropped.map(|count| count + 1);
                 if *dropped == Some(DROPS_MAX) {
                     return Err(Error::input(format!(
@@ -210,7 +250,7 @@ impl Driver {
                 prompts.clear();
             }
         }
-        Ok(Some(Event::Opened { group_id, prompts, has_goal: environment.has_goal() }))
+        Ok(Event::Opened { group_id, prompts, has_goal: environment.has_goal() })
     }
 
     fn answered(&mut self, id: EpisodeId, mut turn_result: TurnResult) -> Event {

@@ -130,7 +130,9 @@ impl RunningRollouts for Episodes {
                 Event::Answered(id, turn_result) => self.end_turn(id, turn_result),
             }
             let group = self.groups.get_mut(&group_id).expect("an event is of a submitted prompt");
-            if group.episodes.iter().all(|episode| episode.response.is_some()) {
+            // A row that was dropped has no episodes.
+            let have_started = [0, group.keys.len()].contains(&group.episodes.len());
+            if have_started && group.episodes.iter().all(|episode| episode.response.is_some()) {
                 group.is_finished = true;
                 self.unfinished -= 1;
                 self.finished.push(group_id);

@@ -10,13 +10,15 @@ use rollgraph_reward::{Endpoint, HttpOptions, PythonTarget, Recipe, Rules};
 use crate::calculator::calculator;
 use crate::doors::Doors;
 use crate::joined::Joined;
+use crate::mcp::{McpEnvironment, McpServer};
+use crate::openenv::OpenEnv;
 use crate::python::{PythonClass, PythonEnvironment};
 use crate::remote::HttpEnvironment;
 use crate::retry::Retry;
 use crate::sandbox::sandbox;
 use crate::{Environment, search};
 
-const FORMS: [&str; 7] = [
+const FORMS: [&str; 10] = [
     "calculator",
     "sandbox",
     "search:DATA[#COUNT]",
@@ -24,6 +26,9 @@ const FORMS: [&str; 7] = [
     "retry[:REWARD]",
     "python:FILE[:CLASS]",
     "http://ADDRESS",
+    "mcp:COMMAND",
+    "mcp:URL",
+    "openenv:URL",
 ];
 
 type EnvironmentConstructor = dyn Fn(&str) -> Result<Box<dyn Environment>> + Send + Sync;
@@ -161,6 +166,18 @@ impl Catalog {
                 let settings = HttpOptions { timeout, retries, concurrency, ..Default::default() };
                 let endpoint = Endpoint::parse(spec, settings)?;
                 boxed(move || Ok(HttpEnvironment(Arc::new(endpoint.connect()?))))
+            }
+            ("mcp", _) => {
+                let server = McpServer::parse(argument, options.episodes)?;
+                boxed(move || McpEnvironment::start(server.clone(), timeout))
+            }
+            ("openenv", _) => {
+                // OpenEnv's own client also takes the server's address in its WebSocket form.
+                let address = argument.trim().replacen("ws://", "http://", 1);
+                let address = address.replacen("wss://", "https://", 1);
+                let endpoint =
+                    Endpoint::parse(&address, HttpOptions { timeout, ..Default::default() })?;
+                boxed(move || OpenEnv::start(endpoint.clone(), timeout))
             }
             _ => {
                 let added = self.added.iter().map(|(name, _)| *name);

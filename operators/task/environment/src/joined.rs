@@ -37,6 +37,10 @@ impl Environment for Joined {
         self.0.iter().map(|environment| environment.restart_time()).sum()
     }
 
+    fn limits_episodes(&self) -> bool {
+        self.0.iter().any(|environment| environment.limits_episodes())
+    }
+
     fn has_goal(&self) -> bool {
         self.0.iter().any(|environment| environment.has_goal())
     }

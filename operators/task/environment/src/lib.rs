@@ -8,6 +8,8 @@ mod calls;
 mod catalog;
 mod doors;
 mod joined;
+mod mcp;
+mod openenv;
 mod play;
 mod python;
 mod remote;
@@ -41,6 +43,12 @@ pub trait Environment: Send + Sync {
     #[doc(hidden)]
     fn restart_time(&self) -> Duration {
         Duration::ZERO
+    }
+
+    /// Whether `reset` may wait for other episodes to end. Such an environment bounds that wait.
+    #[doc(hidden)]
+    fn limits_episodes(&self) -> bool {
+        false
     }
 }
 
@@ -138,6 +146,11 @@ impl Outcome {
     /// An observation, with no reward.
     pub fn new(observation: impl Into<String>) -> Self {
         Self { observation: observation.into(), ..Self::default() }
+    }
+
+    /// The end of an episode that its environment has lost.
+    pub(crate) fn unscored() -> Self {
+        Self::default().paying(f64::NAN).ending(false)
     }
 
     /// Sets the reward.

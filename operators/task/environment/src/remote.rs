@@ -52,9 +52,7 @@ impl RemoteEpisode {
     fn act(&self, method: &str, mut body: Value) -> Result<Outcome> {
         body["episode"] = self.id.as_str().into();
         match self.channel.ask(method, body) {
-            Err(_) if self.channel.is_lost() => {
-                Ok(Outcome::default().paying(f64::NAN).ending(false))
-            }
+            Err(_) if self.channel.is_lost() => Ok(Outcome::unscored()),
             answer => read(method, answer?),
         }
     }
@@ -109,11 +107,11 @@ fn read<T: DeserializeOwned + MayHaveReward>(method: &str, answer: Value) -> Res
         Error::run(format!("the answer to `{method}` cannot be read: {cause}"))
             .hint("to show the model an object, give it as `observation`")
     })?;
-    Ok(if is_unscored { read.unscored() } else { read })
+    Ok(if is_unscored { read.without_reward() } else { read })
 }
 
 trait MayHaveReward: Sized {
-    fn unscored(self) -> Self {
+    fn without_reward(self) -> Self {
         self
     }
 }
@@ -121,7 +119,7 @@ trait MayHaveReward: Sized {
 impl MayHaveReward for Opening {}
 
 impl MayHaveReward for Outcome {
-    fn unscored(self) -> Self {
+    fn without_reward(self) -> Self {
         self.paying(f64::NAN)
     }
 }

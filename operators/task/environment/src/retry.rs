@@ -33,7 +33,7 @@ impl Episode for Attempts {
         let scores = reward.score(&[response(&self.task, text)], 0, |_, _| Ok(Vec::new()));
         // The model must not read why a checker failed: the cause may quote the answer.
         let mut outcome = match scores.ok().and_then(|scores| scores.first()?.value) {
-            None => Outcome::default().paying(f64::NAN).ending(false),
+            None => Outcome::unscored(),
             Some(score) if score >= 1.0 => Outcome::new("That is right.").paying(1.0).ending(true),
             Some(_) => Outcome::new("That is not right. Try again."),
         };

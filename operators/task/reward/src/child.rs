@@ -96,14 +96,15 @@ pub(crate) fn spawn_python<T>(spawn: impl Fn(&OsStr) -> io::Result<T>) -> Result
         .hint("install Python 3, or set ROLLGRAPH_PYTHON to the path of an interpreter"))
 }
 
-/// A shell that leads Python's process group, and kills the group when its stdin closes.
+/// A shell that leads a child's process group, and kills the group when its stdin closes.
 ///
 /// The kernel closes that pipe however we die. A thread inside Python could be starved by a call
 /// that holds the interpreter's lock, and a parent-death signal would miss Python's own children.
-pub(crate) struct Watchdog(Child);
+pub struct Watchdog(Child);
 
 impl Watchdog {
-    pub(crate) fn spawn() -> io::Result<Self> {
+    /// Starts the shell.
+    pub fn spawn() -> io::Result<Self> {
         Command::new("/bin/sh")
             .args(["-c", "trap '' HUP INT TERM USR1 USR2 XCPU; read -r line; kill -s KILL 0"])
             .stdin(Stdio::piped())
@@ -114,8 +115,8 @@ impl Watchdog {
             .map(Self)
     }
 
-    /// The process group to start Python in.
-    pub(crate) fn group(&self) -> i32 {
+    /// The process group to start the child in.
+    pub fn group(&self) -> i32 {
         self.0.id().cast_signed()
     }
 }

@@ -121,35 +121,67 @@ impl Endpoint {
         Self::new(&call.argument, HttpOptions { key_env, ..options })
     }
 
-    /// Reads the key and makes a client. The first request opens the first connection.
-    pub fn connect(&self) -> Result<HttpClient> {
+    /// The address.
+    pub fn url(&self) -> &Url {
+        &self.url
+    }
+
+    /// The address with `path` added.
+    pub fn url_with(&self, path: &str) -> Url {
+        let mut url = self.url.clone();
+        if !path.is_empty() {
+            let joined = [url.path().trim_end_matches('/'), path.trim_start_matches('/')].join("/");
+            url.set_path(&joined);
+        }
+        url
+    }
+
+    /// How many requests may be in progress at once.
+    pub fn concurrency(&self) -> usize {
+        self.options.concurrency
+    }
+
+    /// The bearer token, if the endpoint has one. It is valid in a header.
+    pub fn key(&self) -> Result<Option<String>> {
+        let Some(name) = &self.options.key_env else { return Ok(None) };
+        let key = std::env::var(name).unwrap_or_default().trim().to_owned();
+        if key.is_empty() || HeaderValue::from_str(&key).is_err() {
+            return Err(Error::input(format!("the environment variable {name} holds no key"))
+                .hint("export it, on one line, for every process of the run"));
+        }
+        Ok(Some(key))
+    }
+
+    /// A server's `text` without the key, which servers echo in errors.
+    pub fn hide_key(&self, text: &str) -> String {
+        hidden(self.key().ok().flatten().as_deref(), text)
+    }
+
+    /// An HTTP client that sends the key, and has no time-out of its own.
+    pub fn client(&self) -> Result<Client> {
         let mut headers = HeaderMap::new();
-        let mut key = None;
-        if let Some(name) = &self.options.key_env {
-            let text = std::env::var(name).unwrap_or_default().trim().to_owned();
-            let header = HeaderValue::from_str(&format!("Bearer {text}")).ok();
-            let mut header = header.filter(|_| !text.is_empty()).ok_or_else(|| {
-                Error::input(format!("the environment variable {name} holds no key"))
-                    .hint("export it, on one line, for every process of the run")
-            })?;
+        if let Some(key) = self.key()? {
+            let mut header = HeaderValue::from_str(&format!("Bearer {key}")).map_err(Error::run)?;
             header.set_sensitive(true);
             headers.insert(AUTHORIZATION, header);
-            key = Some(text);
         }
         // A redirect would take the responses, and perhaps the key, where the user did not say.
-        let mut client = Client::builder()
-            .default_headers(headers)
-            .redirect(redirect::Policy::none())
-            .timeout(self.options.timeout);
+        let mut client =
+            Client::builder().default_headers(headers).redirect(redirect::Policy::none());
         if regex!(r"^(?:localhost|127\.[0-9.]+|\[::1\])$")
             .is_match(self.url.host_str().unwrap_or(""))
         {
             client = client.no_proxy();
         }
-        let failed = |cause: String| Error::run(format!("cannot make an HTTP client: {cause}"));
-        let client = client.build().map_err(|cause| failed(root_cause(&cause)))?;
+        client.build().map_err(|cause| no_client(&cause))
+    }
+
+    /// Reads the key and makes a client. The first request opens the first connection.
+    pub fn connect(&self) -> Result<HttpClient> {
+        let client = self.client()?;
+        let key = self.key()?;
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
-        let runtime = Some(runtime.map_err(|cause| failed(cause.to_string()))?);
+        let runtime = Some(runtime.map_err(|cause| no_client(&cause))?);
         let permits = Semaphore::new(self.options.concurrency.clamp(1, Semaphore::MAX_PERMITS));
         let shared = Arc::new(ClientState { endpoint: self.clone(), client, key, permits });
         Ok(HttpClient { shared, runtime })
@@ -165,18 +197,24 @@ impl HttpClient {
     /// Posts all of `bodies` at once, within the limit, and returns the answers in order. After a
     /// fatal failure, or once the server counts as down, the requests that are left fail alike.
     pub fn post_all(&self, path: &str, bodies: Vec<Value>) -> Vec<Result<Value, HttpFailure>> {
-        let mut url = self.shared.endpoint.url.clone();
-        if !path.is_empty() {
-            let joined = [url.path().trim_end_matches('/'), path.trim_start_matches('/')].join("/");
-            url.set_path(&joined);
-        }
+        self.send_all(path, bodies.into_iter().map(Some).collect())
+    }
+
+    /// Gets the JSON at the address with `path` added.
+    pub fn get(&self, path: &str) -> Result<Value> {
+        self.send_all(path, vec![None]).remove(0).map_err(|failure| failure.error)
+    }
+
+    /// Sends a POST for each of `bodies`, or a GET for `None`.
+    fn send_all(&self, path: &str, bodies: Vec<Option<Value>>) -> Vec<Result<Value, HttpFailure>> {
+        let url = self.shared.endpoint.url_with(path);
         let runtime = self.runtime.as_ref().expect("the runtime is taken only on drop");
         let (sender, receiver) = mpsc::channel();
-        let spawn = |(index, body): (usize, Value)| {
+        let spawn = |(index, body): (usize, Option<Value>)| {
             let shared = Arc::clone(&self.shared);
             let url = url.clone();
             let sender = sender.clone();
-            runtime.spawn(async move { sender.send((index, shared.post(url, body, index).await)) })
+            runtime.spawn(async move { sender.send((index, shared.send(url, body, index).await)) })
         };
         let tasks: Vec<_> = bodies.into_iter().enumerate().map(spawn).collect();
         drop(sender);
@@ -214,13 +252,18 @@ impl Drop for HttpClient {
 }
 
 impl ClientState {
-    async fn post(&self, url: Url, body: Value, index: usize) -> Result<Value, AttemptError> {
+    async fn send(
+        &self,
+        url: Url,
+        body: Option<Value>,
+        index: usize,
+    ) -> Result<Value, AttemptError> {
         // A request keeps its permit while it pauses, so that a struggling server gets fewer.
         let _permit = self.permits.acquire().await;
         let mut attempts = 0;
         loop {
             attempts += 1;
-            let (cause, asked) = match self.attempt(&url, &body).await {
+            let (cause, asked) = match self.attempt(&url, body.as_ref()).await {
                 Err(AttemptError::Transient(cause, asked)) => (cause, asked),
                 settled => return settled,
             };
@@ -239,7 +282,7 @@ impl ClientState {
         }
     }
 
-    async fn attempt(&self, url: &Url, body: &Value) -> Result<Value, AttemptError> {
+    async fn attempt(&self, url: &Url, body: Option<&Value>) -> Result<Value, AttemptError> {
         let lost = |cause: reqwest::Error| {
             let cause = match cause.is_timeout() {
                 true => format!("gave no answer within {:?}", self.endpoint.options.timeout),
@@ -247,7 +290,12 @@ impl ClientState {
             };
             AttemptError::Transient(cause, None)
         };
-        let http_response = self.client.post(url.clone()).json(body).send().await.map_err(lost)?;
+        let request = match body {
+            Some(body) => self.client.post(url.clone()).json(body),
+            None => self.client.get(url.clone()),
+        };
+        let http_response =
+            request.timeout(self.endpoint.options.timeout).send().await.map_err(lost)?;
         let status = http_response.status();
         let asked = retry_after(http_response.headers());
         let refused = |cause: String, fatal| {
@@ -281,11 +329,7 @@ impl ClientState {
     }
 
     fn hide(&self, text: &str) -> String {
-        // Local servers take stand-ins such as `1` or `none`, which are no secret but occur in answers.
-        match self.key.as_ref().filter(|key| key.len() >= 8) {
-            Some(key) => text.replace(key, "[key]"),
-            None => text.to_owned(),
-        }
+        hidden(self.key.as_deref(), text)
     }
 
     fn hide_within(&self, value: Value) -> Value {
@@ -325,7 +369,21 @@ async fn read_body(mut http_response: reqwest::Response) -> reqwest::Result<Opti
     Ok(Some(bytes))
 }
 
-fn root_cause(error: &dyn std::error::Error) -> String {
+/// `text` without `key`.
+fn hidden(key: Option<&str>, text: &str) -> String {
+    // Local servers take stand-ins such as `1` or `none`, which are no secret but occur in answers.
+    match key.filter(|key| key.len() >= 8) {
+        Some(key) => text.replace(key, "[key]"),
+        None => text.to_owned(),
+    }
+}
+
+fn no_client(cause: &dyn std::error::Error) -> Error {
+    Error::run(format!("cannot make an HTTP client: {}", root_cause(cause)))
+}
+
+/// The message of the innermost cause of `error`.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 

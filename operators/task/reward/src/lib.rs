@@ -57,8 +57,8 @@ use serde_json::{Map, Value};
 
 pub use batch::{Details, TrainerState};
 use batch::{Grade, ResponseBatch};
-pub use child::PythonHost;
-pub use http::{Endpoint, HttpClient, HttpFailure, HttpOptions};
+pub use child::{PythonHost, Watchdog};
+pub use http::{Endpoint, HttpClient, HttpFailure, HttpOptions, root_cause};
 pub use python::PythonTarget;
 pub use recipe::Recipe;
 pub use rubric::Rubric;
