@@ -2,16 +2,16 @@
 //! same code runs wherever they lie.
 
 mod buffer;
-mod pages;
 mod kernel_shape;
+mod pages;
 
 use std::borrow::Cow;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 pub use buffer::{Buffer, SliceMut, View};
-pub use pages::{PagePool, Pages};
 pub use kernel_shape::KernelShape;
+pub use pages::{PagePool, Pages};
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
 pub use rollgraph_numerics::*;

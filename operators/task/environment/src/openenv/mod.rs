@@ -77,7 +77,7 @@ impl OpenEnv {
         let places = &answer["data"]["max_sessions"];
         let advice = "raise `max_concurrent_envs` in its `create_app`";
         WARNED.call_once(|| {
-            warn!("the OpenEnv server plays {places} episodes at a time, so others wait; to run faster, {advice}");
+            warn!("episodes wait for the OpenEnv server, whose limit of sessions is {places}; to run faster, {advice}");
         });
         let mut last_admitted = self.last_admitted.lock().unwrap_or_else(PoisonError::into_inner);
         let patience = self.timeout * FULL_TIMEOUTS_MAX;
