@@ -33,7 +33,7 @@ pub(crate) struct ChatArgs {
 }
 
 pub(crate) fn chat(arguments: &ChatArgs, registry: &Registry) -> Result<()> {
-    arguments.flags.refuse_training_params("chat", &[])?;
+    arguments.flags.refuse_training_params("chat", &["quantize"])?;
     let tokenizer =
         Pretrained::open(&arguments.flags.model(registry)?.unwrap_or_default())?.tokenizer()?;
     let converses = tokenizer.has_chat_template();

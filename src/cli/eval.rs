@@ -18,7 +18,8 @@ use crate::cli::job::{DeviceUse, open_graph};
 use crate::cli::{print, printable};
 
 /// The params of every graph that an evaluation reads too.
-const IN_USE: [&str; 4] = ["pass_threshold", "system_prompt", "chat_template", "revision"];
+const IN_USE: [&str; 5] =
+    ["pass_threshold", "system_prompt", "chat_template", "revision", "quantize"];
 
 pub(crate) fn eval(arguments: &EvalArgs, registry: &Registry) -> Result<()> {
     match &arguments.graph {

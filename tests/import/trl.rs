@@ -34,6 +34,15 @@ fn a_grpo_recipe_keeps_its_task_and_lists_the_rest() {
 }
 
 #[test]
+fn the_formats_of_bitsandbytes_become_quantize() {
+    let imported = |lines: &str| Imported::trl(&format!("beta: 0.3\nuse_peft: yes\n{lines}"), "");
+    let in_4_bits = imported("load_in_4bit: true\nuse_bnb_nested_quant: true");
+    in_4_bits.assert_has(&[r#"quantize = "nf4""#]);
+    in_4_bits.assert_lists("use_bnb_nested_quant = true");
+    imported("load_in_8bit: true").assert_has(&[r#"quantize = "int8""#]);
+}
+
+#[test]
 fn a_silent_recipe_gets_the_defaults_of_trl() {
     let imported = Imported::trl("model_name_or_path: a/b\nbeta: 0.3\nuse_peft: yes", "");
     imported.assert_has(&[r#"extends = "dpo""#, "beta = 0.3", "lora_rank = 16", "lora_alpha = 32"]);

@@ -1,7 +1,7 @@
 //! A built-in graph on a tiny model, to be placed and run within this process.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -78,6 +78,12 @@ impl Case {
     /// Adds `keys`, as lines of TOML, to the graph's `generate` node.
     pub fn generating_with(mut self, keys: &str) -> Self {
         self.text = self.text.replace("op = \"generate\"", &format!("op = \"generate\"\n{keys}"));
+        self
+    }
+
+    /// Takes the model in `folder` in place of the fixture.
+    pub fn starting_from(mut self, folder: &Path) -> Self {
+        self.model = folder.display().to_string();
         self
     }
 

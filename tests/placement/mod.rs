@@ -10,6 +10,7 @@ mod library;
 mod memory;
 mod pitfalls;
 mod preemption;
+mod quantized;
 mod real_shapes;
 mod refusals;
 mod reshard;

@@ -11,7 +11,8 @@ use rollgraph_device::{
 };
 use rollgraph_error::Result;
 
-use crate::cast::{round_to_bf16, widen_bf16};
+use crate::cast::round_to_bf16;
+use crate::quantized::NarrowMat;
 use crate::{Cpu, HostBuffer, HostNorm, Mat, MatMut};
 
 const FOREIGN: &str = "a CPU kernel was given another device's buffer, or one that is not f32";
@@ -105,6 +106,9 @@ impl Device for Cpu {
     }
 
     fn read<'a>(&self, values: View<'a>) -> Result<Cow<'a, [f32]>> {
+        if let Some(narrow) = NarrowMat::of(values) {
+            return Ok(values_of(&self.dequantized(narrow)).to_vec().into());
+        }
         Ok(match values.is_dense() {
             true => mat(values).dense().into(),
             false => mat(values).iter_rows().flatten().copied().collect(),
@@ -127,6 +131,9 @@ impl Device for Cpu {
     }
 
     fn gather(&self, from: View, rows: &[Option<usize>]) -> Buffer {
+        if let Some(narrow) = NarrowMat::of(from) {
+            return self.gather_narrow(narrow, rows);
+        }
         let mut gathered = self.scratch(rows.len() * from.cols());
         for (to, row) in values_mut(&mut gathered).chunks_exact_mut(from.cols()).zip(rows) {
             match row {
@@ -178,17 +185,16 @@ impl Device for Cpu {
     }
 
     fn cast(&self, values: View, dtype: DType) -> Buffer {
-        assert!(values.is_dense(), "the matrix has gaps between its rows");
-        let (buffer, start) = values.origin();
-        let from = buffer.host_words().expect(FOREIGN);
-        let mut words = self.memory().scratch(dtype.bytes(values.len()).div_ceil(size_of::<f32>()));
-        match (values.dtype(), dtype) {
-            (DType::F32, DType::Bf16) => round_to_bf16(mat(values).dense(), &mut words),
-            (DType::Bf16, DType::F32) => widen_bf16(from, start, &mut words),
-            (DType::F32, DType::F32) | (DType::Bf16, DType::Bf16) => {
-                panic!("a cast to the same dtype")
-            }
+        let wide = match NarrowMat::of(values) {
+            Some(narrow) => self.dequantized(narrow),
+            None => <dyn Device>::dense(self, values),
+        };
+        if dtype == DType::F32 {
+            return wide;
         }
+        assert_eq!(dtype, DType::Bf16, "weights are quantised only as they load");
+        let mut words = self.memory().scratch(dtype.words(values.len()));
+        round_to_bf16(values_of(&wide), &mut words);
         Buffer::on_host(values.len(), dtype, words)
     }
 
@@ -198,17 +204,28 @@ impl Device for Cpu {
 
     fn linear(&self, x: View, weights: &[View]) -> Vec<Buffer> {
         let mut ys: Vec<_> = weights.iter().map(|w| self.scratch(x.rows() * w.rows())).collect();
-        let weights = Vec::from_iter(weights.iter().map(|w| WidenedOperand::new(self, *w)));
-        let layers = weights.iter().zip(&mut ys);
-        let layers = layers.map(|(w, y)| (w.mat(), MatMut::new(values_mut(y), w.view.rows())));
-        self.linear(WidenedOperand::new(self, x).mat(), layers);
+        let mut wide_layers = Vec::new();
+        let mut narrow_layers = Vec::new();
+        for (w, y) in weights.iter().zip(&mut ys) {
+            let y = MatMut::new(values_mut(y), w.rows());
+            match NarrowMat::of(*w) {
+                Some(w) => narrow_layers.push((w, y)),
+                None => wide_layers.push((mat(*w), y)),
+            }
+        }
+        let x = WidenedOperand::new(self, x);
+        self.linear(x.mat(), wide_layers);
+        self.linear_narrow(x.mat(), narrow_layers);
         ys
     }
 
     fn linear_input_gradient(&self, dy: View, w: View, dx: &mut Buffer, add: bool) {
         let dx = MatMut::new(values_mut(dx), w.cols());
-        let [dy, w] = [dy, w].map(|view| WidenedOperand::new(self, view));
-        self.linear_input_gradient(dy.mat(), w.mat(), dx, add);
+        let dy = WidenedOperand::new(self, dy);
+        match NarrowMat::of(w) {
+            Some(w) => self.narrow_input_gradient(dy.mat(), w, dx, add),
+            None => self.linear_input_gradient(dy.mat(), mat(w), dx, add),
+        }
     }
 
     fn linear_weight_gradient(&self, dy: View, x: View, dw: &mut Buffer) {

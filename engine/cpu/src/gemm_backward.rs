@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use crate::gemm::{SharedOutput, TASK_WORK_MIN, blocks, even_parts};
 use crate::pack::{Operand, aligned, transpose};
+use crate::quantized::NarrowMat;
 use crate::tile::{Microkernel, Prefetch, Tile, prefetch};
 use crate::{Cpu, Mat, MatMut, Precision, Simd};
 
@@ -23,15 +24,21 @@ const PACK_LANES: usize = 192;
 impl Cpu {
     /// `dx = dy · w`, or `dx += dy · w`.
     pub fn linear_input_gradient(&self, dy: Mat, w: Mat, dx: MatMut, add: bool) {
-        self.multiply(Operand::rows(dy), Operand::cols(w), dx, add);
+        self.multiply(Operand::rows(dy), Packed::F32(w), dx, add);
+    }
+
+    /// As [`linear_input_gradient`](Self::linear_input_gradient), for weights that are dequantised
+    /// as they are packed.
+    pub(crate) fn narrow_input_gradient(&self, dy: Mat, w: NarrowMat, dx: MatMut, add: bool) {
+        self.multiply(Operand::rows(dy), Packed::Narrow(w), dx, add);
     }
 
     /// `dw += dyᵀ · x`.
     pub fn linear_weight_gradient(&self, dy: Mat, x: Mat, dw: MatMut) {
-        self.multiply(Operand::cols(dy), Operand::cols(x), dw, true);
+        self.multiply(Operand::cols(dy), Packed::F32(x), dw, true);
     }
 
-    fn multiply(&self, p: Operand, q: Operand, c: MatMut, add: bool) {
+    fn multiply(&self, p: Operand, q: Packed, c: MatMut, add: bool) {
         let gemm = BackwardGemm::new(self.simd, self.precision, p, q, c, add);
         PACKED_PANELS.with_borrow_mut(|packed| {
             for depths in gemm.rounds() {
@@ -53,12 +60,42 @@ thread_local! {
     static SCRATCH: RefCell<[Vec<f32>; 2]> = RefCell::default();
 }
 
+/// The operand that is packed. Its depth runs down each column.
+#[derive(Clone, Copy)]
+enum Packed<'a> {
+    F32(Mat<'a>),
+    Narrow(NarrowMat<'a>),
+}
+
+impl Packed<'_> {
+    fn lanes(self) -> usize {
+        match self {
+            Self::F32(mat) => mat.cols,
+            Self::Narrow(mat) => mat.cols,
+        }
+    }
+
+    fn depth(self) -> usize {
+        match self {
+            Self::F32(mat) => mat.rows,
+            Self::Narrow(mat) => mat.rows,
+        }
+    }
+
+    fn part(self, lanes: Range<usize>, depth: Range<usize>) -> Self {
+        match self {
+            Self::F32(mat) => Self::F32(mat.part(depth, lanes)),
+            Self::Narrow(mat) => Self::Narrow(mat.part(depth, lanes)),
+        }
+    }
+}
+
 struct BackwardGemm<'a> {
     simd: Simd,
     precision: Precision,
     kernel: Microkernel,
     p: Operand<'a>,
-    q: Operand<'a>,
+    q: Packed<'a>,
     c: SharedOutput<'a>,
     add: bool,
 }
@@ -74,7 +111,7 @@ impl<'a> BackwardGemm<'a> {
         simd: Simd,
         precision: Precision,
         p: Operand<'a>,
-        q: Operand<'a>,
+        q: Packed<'a>,
         c: MatMut<'a>,
         add: bool,
     ) -> Self {
@@ -119,7 +156,7 @@ impl<'a> BackwardGemm<'a> {
         &self,
         depths: &[Range<usize>],
         packed: &'p mut Vec<f32>,
-    ) -> Vec<(Operand<'a>, &'p mut [f32])> {
+    ) -> Vec<(Packed<'a>, &'p mut [f32])> {
         let mut rest = aligned(packed, self.len(depths));
         let mut parts = Vec::new();
         for depth in depths {
@@ -132,9 +169,17 @@ impl<'a> BackwardGemm<'a> {
         parts
     }
 
-    fn pack(&self, q: Operand, panels: &mut [f32]) {
-        SCRATCH.with_borrow_mut(|[words, _]| {
-            q.words(self.simd, self.precision, words).pack_panels(
+    fn pack(&self, q: Packed, panels: &mut [f32]) {
+        SCRATCH.with_borrow_mut(|[words, values]| {
+            let q = match q {
+                Packed::F32(mat) => mat,
+                Packed::Narrow(mat) => {
+                    let values = aligned(values, mat.rows * mat.cols);
+                    mat.dequantize(self.simd, values);
+                    Mat::new(values, mat.cols)
+                }
+            };
+            Operand::cols(q).words(self.simd, self.precision, words).pack_panels(
                 self.simd,
                 self.kernel.cols,
                 panels,

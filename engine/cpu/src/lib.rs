@@ -15,8 +15,10 @@ mod attention;
 mod attention_backward;
 mod cast;
 mod device;
+mod device_quantized;
 mod gemm;
 mod gemm_backward;
+mod gemm_quantized;
 mod logits;
 mod math;
 mod matrix;
@@ -24,6 +26,9 @@ mod memory;
 mod norm;
 mod pack;
 mod pool;
+mod quantized;
+#[cfg(test)]
+mod quantized_tests;
 mod rows;
 mod sample;
 mod simd;
@@ -35,6 +40,7 @@ pub use adamw_8bit::{dequantize_moments, quantize_moments};
 pub use matrix::{Mat, MatMut};
 pub use memory::{HostBuffer, Memory};
 pub use norm::HostNorm;
+pub use quantized::quantize;
 pub use rollgraph_numerics::Precision;
 pub use simd::Simd;
 

@@ -151,7 +151,11 @@ impl Device for Gpu {
         assert!(rows.iter().all(|row| *row < Some(from.rows())), "a row lies outside its matrix");
         let stream = &self.stream;
         let cols = from.cols();
-        let mut to = self.scratch_of(rows.len() * cols, from.dtype());
+        let dtype = if from.dtype() == DType::F32 { DType::F32 } else { self.storage_dtype() };
+        if from.dtype().is_quantized() {
+            return self.gather(stream.as_dtype(from, dtype).view(), rows);
+        }
+        let mut to = self.scratch_of(rows.len() * cols, dtype);
         let table = stream.table(rows.iter().flat_map(|row| words![*row]));
         let arguments =
             words![stream.values_mut(&mut to), stream.values(from), table, cols, from.stride()];

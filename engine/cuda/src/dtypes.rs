@@ -127,6 +127,10 @@ impl Stream {
         }
         let len = from.len();
         let to = self.range_mut(to, start..start + (from.rows() - 1) * stride + from.cols());
+        if from.dtype().is_quantized() {
+            // SAFETY: the last row ends within `to`.
+            return unsafe { self.dequantize_rows(from, to, stride) };
+        }
         let is_one_run = from.is_dense() && (stride == from.cols() || from.rows() == 1);
         let sizes = if is_one_run { [len; 3] } else { [from.cols(), stride, from.stride()] };
         let from = self.values(from);

@@ -139,6 +139,10 @@ impl Gpu {
         if dtype == w.dtype() {
             return self.in_place(w);
         }
+        if w.dtype() != DType::F32 {
+            // Such weights are stored in few bits to save memory, so no copy is kept.
+            return self.activations(w);
+        }
         let (buffer, start) = w.origin();
         let convert = || {
             self.stream.convert(buffer.view(), self.stream.persistent_buffer(buffer.len(), dtype))

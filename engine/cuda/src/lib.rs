@@ -14,6 +14,7 @@ mod gpus;
 mod heap;
 mod logits;
 mod nvidia;
+mod quantized;
 
 mod source;
 mod startup_check;

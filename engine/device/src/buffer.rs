@@ -35,6 +35,12 @@ impl Buffer {
         Self { len, dtype, storage: Storage::Remote(Box::new(handle)) }
     }
 
+    /// The `len` values of `dtype` that the f32 buffer `words` has the bits of, in the same memory.
+    pub fn from_words(words: Self, len: usize, dtype: DType) -> Self {
+        assert_eq!(words.dtype.bytes(words.len), dtype.bytes(len));
+        Self { len, dtype, ..words }
+    }
+
     /// The format of the values.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -4,6 +4,7 @@
 mod buffer;
 mod kernel_shape;
 mod pages;
+mod quantized;
 
 use std::borrow::Cow;
 use std::ops::{Deref, Range};
@@ -12,6 +13,7 @@ use std::sync::Arc;
 pub use buffer::{Buffer, SliceMut, View};
 pub use kernel_shape::KernelShape;
 pub use pages::{PagePool, Pages};
+pub use quantized::QuantizedWeights;
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
 pub use rollgraph_numerics::*;
@@ -68,7 +70,7 @@ pub const STACK_BYTES: usize = 16 << 20;
 ///
 /// A device may queue its work. If some of it fails, the rest is skipped, and every later call that
 /// returns a [`Result`] returns that failure.
-pub trait Device: Send + Sync {
+pub trait Device: QuantizedWeights + Send + Sync {
     /// The device's name and size, for messages.
     fn describe(&self) -> String;
     /// Whether the device's buffers are in the host's memory.
@@ -117,7 +119,8 @@ pub trait Device: Send + Sync {
     /// Copies the rows of `from` to `to`, from `start` on and `stride` apart. Their dtypes may
     /// differ.
     fn copy(&self, from: View, to: &mut Buffer, start: usize, stride: usize);
-    /// The given rows of `from`, with zeros for `None`. Rows of f32 or bf16 keep their dtype.
+    /// The given rows of `from`, with zeros for `None`. Rows of f32 stay so, and others
+    /// come in the [`storage_dtype`](Self::storage_dtype).
     fn gather(&self, from: View, rows: &[Option<usize>]) -> Buffer;
     /// Rows of several matrices of one width, each given as a matrix and a row of it.
     fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer;

@@ -29,6 +29,8 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
         ("GEMMs of odd width", odd_gemms, ROUNDING),
         ("casts", casts, 0.0),
         ("GEMMs of bf16 buffers", bf16_gemms, ROUNDING),
+        ("dequantising", crate::quantized::values, 0.0),
+        ("GEMMs of quantised weights", crate::quantized::gemms, ROUNDING),
         ("norms", norms, ROUNDING),
         ("activations", activations, ROUNDING),
         ("rotary embedding", rotary, ROUNDING),

@@ -4,6 +4,7 @@ mod check;
 mod collectives;
 mod kernels;
 mod large;
+mod quantized;
 mod rates;
 mod shapes;
 mod timings;

@@ -17,7 +17,7 @@ pub struct EngineParam {
 }
 
 /// Every engine param.
-pub static ALL: [&EngineParam; 17] = [
+pub static ALL: [&EngineParam; 18] = [
     &STEPS,
     &NUM_TRAIN_EPOCHS,
     &HELD_OUT_SHARE,
@@ -31,6 +31,7 @@ pub static ALL: [&EngineParam; 17] = [
     &LORA_ALPHA,
     &LORA_TARGETS,
     &OPTIMIZER_BITS,
+    &QUANTIZE,
     &MAX_STALENESS,
     &STREAM,
     &PASS_THRESHOLD,
@@ -144,6 +145,14 @@ pub static OPTIMIZER_BITS: EngineParam = EngineParam {
     name: "optimizer_bits",
     default: Value::Integer(32),
     help: "Bits in each of AdamW's moments: 32 or 8",
+    may_change_on_resume: false,
+};
+
+/// The format of frozen weights.
+pub static QUANTIZE: EngineParam = EngineParam {
+    name: "quantize",
+    default: Value::Text(String::new()),
+    help: "How frozen weights are stored, LoRA's base among them: none, int8 or nf4",
     may_change_on_resume: false,
 };
 

@@ -23,6 +23,7 @@ mod optimizer;
 mod pipe;
 mod policy;
 mod pretrained;
+mod quantized;
 mod request;
 mod score;
 mod stage;

@@ -26,23 +26,41 @@ enum Storage {
     Host(Vec<Pinned>),
 }
 
+/// What is written of a tensor.
+enum Outgoing<'a> {
+    Values(View<'a>),
+    /// The words of quantised weights.
+    Words(Buffer),
+}
+
+impl Outgoing<'_> {
+    fn view(&self) -> View<'_> {
+        match self {
+            Self::Values(values) => *values,
+            Self::Words(words) => words.view(),
+        }
+    }
+}
+
 impl<T> Offload<T> {
     fn write<'a>(
         mesh: &Mesh,
         folder: &Path,
-        tensors: impl Iterator<Item = View<'a>>,
+        tensors: impl Iterator<Item = Outgoing<'a>>,
         metadata: T,
     ) -> Result<Self> {
         if !mesh.device.is_host() {
-            let pinned = tensors.map(|tensor| mesh.device.pin(tensor)).collect::<Result<_>>()?;
+            let pinned =
+                tensors.map(|tensor| mesh.device.pin(tensor.view())).collect::<Result<_>>()?;
             return Ok(Self { storage: Storage::Host(pinned), metadata });
         }
         let failed = |error| Error::writing(folder, error).context("offloading");
         let mut file = tempfile::tempfile_in(folder).map_err(failed)?;
         let mut lens = Vec::new();
         for tensor in tensors {
-            file.write_all(bytemuck::cast_slice(&mesh.device.read(tensor)?)).map_err(failed)?;
-            lens.push(tensor.len());
+            file.write_all(bytemuck::cast_slice(&mesh.device.read(tensor.view())?))
+                .map_err(failed)?;
+            lens.push(tensor.view().len());
         }
         Ok(Self { storage: Storage::Disk { file, folder: folder.to_owned(), lens }, metadata })
     }
@@ -76,15 +94,26 @@ impl Offload<FrozenWeights> {
     pub fn weights(mesh: &Mesh, weights: &Weights, folder: &Path) -> Result<Self> {
         let regions = weights.shards().iter().map(|shard| shard.as_ref().map(|s| s.region.clone()));
         let metadata = FrozenWeights(Arc::clone(&weights.architecture), regions.collect());
-        Self::write(mesh, folder, weights.shards().iter().flatten().map(Shard::values), metadata)
+        let held = weights.architecture.tensors().iter().zip(weights.shards());
+        let tensors = held.filter_map(|(tensor, shard)| {
+            Some(match tensor.is_packed() {
+                true => Outgoing::Words(shard.as_ref()?.words(mesh.device, tensor)),
+                false => Outgoing::Values(shard.as_ref()?.values()),
+            })
+        });
+        Self::write(mesh, folder, tensors, metadata)
     }
 
     /// Onloads the weights to the device.
     pub fn onload(&self, mesh: &Mesh) -> Result<Weights> {
         let FrozenWeights(architecture, regions) = &self.metadata;
         let mut buffers = self.read(mesh)?.into_iter();
-        let shards =
-            regions.iter().map(|region| Some(Shard::new(region.clone()?, 0, buffers.next()?)));
+        let shards = architecture.tensors().iter().zip(regions).map(|(tensor, region)| {
+            Some(match tensor.is_packed() {
+                true => Shard::from_words(tensor, region.clone()?, 0, buffers.next()?),
+                false => Shard::new(region.clone()?, 0, buffers.next()?),
+            })
+        });
         Ok(Weights::new(Arc::clone(architecture), shards.collect()))
     }
 }
@@ -98,7 +127,12 @@ impl Offload<IdleOptimizer> {
     /// Offloads an optimizer's moments, and frees them and its gradients, which are zero.
     pub fn optimizer(mesh: &Mesh, optimizer: OptimizerState, folder: &Path) -> Result<Self> {
         let metadata = IdleOptimizer { updates: optimizer.updates };
-        Self::write(mesh, folder, optimizer.moments.iter().map(|moments| moments.view()), metadata)
+        Self::write(
+            mesh,
+            folder,
+            optimizer.moments.iter().map(|moments| Outgoing::Values(moments.view())),
+            metadata,
+        )
     }
 
     /// Onloads the optimizer state of `weights` to the device.

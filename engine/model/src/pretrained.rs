@@ -43,9 +43,9 @@ impl Weights {
                 else {
                     continue;
                 };
-                let values = mesh.device.filled(region.len(), |values| {
+                let read = |region: &Region, values: &mut [f32]| {
                     let Some(file) = file.as_ref().filter(|_| !tensor.is_adapter()) else {
-                        initialize_random(architecture, index, &region, values);
+                        initialize_random(architecture, index, region, values);
                         return Ok(());
                     };
                     if fresh && tensor.kind == TensorKind::Head {
@@ -62,8 +62,8 @@ impl Weights {
                     file.read(name, region.cols.clone(), rows, &mut flipped)?;
                     transpose(&flipped, region.rows.len(), values);
                     Ok(())
-                })?;
-                shards[index] = Some(Shard::new(region, 0, values));
+                };
+                shards[index] = Some(filled_shard(mesh, tensor, region, read)?);
             }
         }
         Ok(Self::new(Arc::clone(architecture), shards))
@@ -74,17 +74,31 @@ impl Weights {
     pub fn random(mesh: &Mesh, architecture: &Arc<Architecture>) -> Self {
         let shard = |(index, tensor): (usize, &Tensor)| {
             let region = architecture.held_region(tensor, mesh.layout, mesh.rank)?;
-            let Ok(values) = mesh.device.filled(region.len(), |values| {
-                initialize_random(architecture, index, &region, values);
+            let Ok(shard) = filled_shard(mesh, tensor, region, |region, values| {
+                initialize_random(architecture, index, region, values);
                 Ok::<_, Infallible>(())
             });
-            Some(Shard::new(region, 0, values))
+            Some(shard)
         };
         Self::new(
             Arc::clone(architecture),
             architecture.tensors().iter().enumerate().map(shard).collect(),
         )
     }
+}
+
+/// The shard of `region` of `tensor`. `read` writes the values of any region, starting from zeros.
+fn filled_shard<E>(
+    mesh: &Mesh,
+    tensor: &Tensor,
+    region: Region,
+    read: impl Fn(&Region, &mut [f32]) -> Result<(), E>,
+) -> Result<Shard, E> {
+    if tensor.is_packed() {
+        return Shard::quantized(mesh.device, tensor, region, read);
+    }
+    let values = mesh.device.filled(region.len(), |values| read(&region, values))?;
+    Ok(Shard::new(region, 0, values))
 }
 
 /// Initialises a zeroed `region` of a tensor that no file has.

@@ -31,7 +31,7 @@ pub struct Shard {
     pub(crate) version: u64,
     pub(crate) values: Arc<Buffer>,
     /// The region of the tensor that `values` covers, of which `region` is a part.
-    backing: Region,
+    pub(crate) backing: Region,
 }
 
 impl Shard {
@@ -149,6 +149,9 @@ impl Weights {
         let tensor = &self.architecture.tensors()[index];
         let region = self.architecture.region(tensor, mesh.layout, mesh.rank);
         let region = region.expect("a stage uses its own units");
+        if tensor.is_packed() {
+            return shard.gather_words(mesh, tensor, region);
+        }
         let parts = mesh.zero_parts(&region);
         let mut values = mesh.device.scratch(region.len());
         mesh.device.copy(shard.values(), &mut values, parts[mesh.rank.dp].start, region.cols.len());

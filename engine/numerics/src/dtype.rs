@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use crate::quantized::QUANT_BLOCK;
+
 /// The format of a buffer's values in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DType {
@@ -9,6 +11,11 @@ pub enum DType {
     F32,
     /// bfloat16: the upper half of an f32.
     Bf16,
+    /// Blocks of [`QUANT_BLOCK`] signed bytes, each with a scale. Only frozen weights have it.
+    Int8,
+    /// Blocks of [`QUANT_BLOCK`] 4-bit NormalFloat codes, each with a scale. Only frozen weights
+    /// have it.
+    Nf4,
 }
 
 impl DType {
@@ -18,6 +25,28 @@ impl DType {
         match self {
             Self::F32 => 4 * len,
             Self::Bf16 => 2 * len,
+            Self::Int8 => len.div_ceil(QUANT_BLOCK) * (4 + QUANT_BLOCK),
+            Self::Nf4 => len.div_ceil(QUANT_BLOCK) * (4 + QUANT_BLOCK / 2),
+        }
+    }
+
+    /// The words of four bytes that `len` values take.
+    pub const fn words(self, len: usize) -> usize {
+        self.bytes(len).div_ceil(4)
+    }
+
+    /// Whether values are codes, in blocks that share a scale.
+    pub const fn is_quantized(self) -> bool {
+        matches!(self, Self::Int8 | Self::Nf4)
+    }
+
+    /// The format's usual name.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Int8 => "int8",
+            Self::Nf4 => "nf4",
         }
     }
 }

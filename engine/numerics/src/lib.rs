@@ -6,6 +6,7 @@ mod attention;
 mod dtype;
 mod functions;
 mod logits;
+mod quantized;
 mod random;
 
 pub use adamw::{AdamStep, MOMENT_BLOCK, MOMENT_BLOCK_WORDS, MomentRegion};
@@ -13,4 +14,5 @@ pub use attention::{Heads, PAGE_TOKENS, PageSpan, Qkv, Segment, SegmentNode};
 pub use dtype::{DType, Precision, bf16_bits};
 pub use functions::{Activation, NormKind};
 pub use logits::{LogitGradient, SamplingParams, Softmax};
+pub use quantized::{NF4_LEVELS, QUANT_BLOCK};
 pub use random::mix;

@@ -20,7 +20,9 @@ impl Pretrained {
             return Err(Error::input(cause).hint("run the command again once they are in place"));
         }
         hasher.update(self.config().to_string().as_bytes());
-        let is_parameter = |name: &&str| name.ends_with(".weight") || name.ends_with(".bias");
+        let is_parameter = |name: &&str| {
+            name.ends_with(".weight") || name.ends_with(".bias") || name.contains(".experts.")
+        };
         let mut names: Vec<&str> = weights.names().filter(is_parameter).collect();
         names.sort_unstable();
         names.into_iter().try_for_each(|name| weights.hash(name, &mut hasher))?;

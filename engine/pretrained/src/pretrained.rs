@@ -8,7 +8,9 @@ use serde_json::Value;
 
 use crate::hub::ADAPTER_CONFIG;
 use crate::source::{ModelSource, read_text};
-use crate::weights::{CarriedTensors, Stamp, check_adapter_config, has_weights_on_disk};
+use crate::weights::{
+    CarriedTensors, Quantization, Stamp, check_adapter_config, has_weights_on_disk,
+};
 use crate::{Tokenizer, WeightsReader};
 
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -27,6 +29,8 @@ pub struct Pretrained {
     /// The PEFT adapters, in the order in which they are applied.
     adapters: Arc<[PeftAdapter]>,
     config: Arc<Value>,
+    /// The format of a checkpoint that was published quantised.
+    quantization: Option<Quantization>,
     config_only: bool,
     /// Jinja source that replaces the chat templates in the files.
     pub(crate) chat_template: Option<Arc<str>>,
@@ -90,15 +94,18 @@ impl Pretrained {
     }
 
     fn new(name: &str, base: ModelSource, adapters: Vec<PeftAdapter>) -> Result<Self> {
-        let config = base.json("config.json")?.ok_or_else(|| {
+        let mut config = base.json("config.json")?.ok_or_else(|| {
             Error::input(format!("`{}` has no config.json", base.folder().display()))
                 .hint("name a folder that `save_pretrained` wrote, or the `model` folder of a run")
         })?;
+        let quantization =
+            Quantization::take_from(&mut config).map_err(|error| error.context(name))?;
         Ok(Self {
             name: name.to_owned(),
             base,
             adapters: adapters.into(),
             config: Arc::new(config),
+            quantization,
             config_only: false,
             chat_template: None,
             is_literal: false,
@@ -177,7 +184,8 @@ impl Pretrained {
         &self.name
     }
 
-    /// The contents of `config.json`, corrected where the weights differ: always an object.
+    /// The contents of `config.json`, corrected where the weights differ: always an object. It
+    /// has no `quantization_config`, since the weights are dequantised as they are read.
     pub fn config(&self) -> &Value {
         &self.config
     }
@@ -186,6 +194,16 @@ impl Pretrained {
     /// model is multimodal, and else all of it.
     pub fn text_config(&self) -> &Value {
         rollgraph_shape::text_config(&self.config)
+    }
+
+    /// The name of the format in which the checkpoint was published, if that is a quantised one.
+    pub fn quantization(&self) -> Option<&'static str> {
+        self.quantization.map(Quantization::name)
+    }
+
+    /// Whether a PEFT adapter is merged into the weights as they are read.
+    pub fn has_adapter(&self) -> bool {
+        !self.adapters.is_empty()
     }
 
     /// Loads the tokenizer and its chat template.
@@ -219,6 +237,9 @@ impl Pretrained {
 
     fn open_weights(&self) -> Result<WeightsReader> {
         let mut weights = WeightsReader::open(&self.name, &self.base, &self.config)?;
+        if let Some(quantization) = self.quantization {
+            weights.dequantize(quantization)?;
+        }
         if self.is_tied() && !self.is_literal {
             weights.share_tied(!self.adapters.is_empty());
         }

@@ -16,6 +16,7 @@ mod head;
 mod layout;
 mod multimodal;
 mod op;
+mod quantized;
 mod region;
 mod rope;
 mod sharding;

@@ -61,12 +61,13 @@ pub(crate) fn register(registry: &mut Registry) {
                 Error::input("nothing says which reward to use")
                     .hint("pass `--reward`, or set `reward` under [task]")
             })?;
-        let scorer = Scorer::under(
+        let mut scorer = Scorer::under(
             spec,
             rules(args)?,
             Duration::from_secs_f64(args.number("timeout")?),
             setup.random_weights(),
         )?;
+        scorer.quantize(setup);
         scorer.fit(setup.layout()).map_err(|error| error.at(setup.layout_place()))?;
         Ok(Score {
             scorer,

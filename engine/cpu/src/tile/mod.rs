@@ -9,8 +9,6 @@ pub(crate) mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use rollgraph_numerics::DType;
-
 use crate::simd::{Simd, SimdLevel};
 use crate::{Mat, Precision};
 
@@ -78,9 +76,9 @@ const COLS_MAX: usize = 48;
 
 impl Microkernel {
     pub(crate) fn new(simd: Simd, precision: Precision) -> Self {
-        match DType::from(precision) {
-            DType::F32 => Self::of::<false>(simd),
-            DType::Bf16 => Self::of::<true>(simd),
+        match precision == Precision::Bf16 {
+            false => Self::of::<false>(simd),
+            true => Self::of::<true>(simd),
         }
     }
 

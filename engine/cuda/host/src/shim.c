@@ -157,6 +157,7 @@ static void mma(float c[4], const unsigned a[4], const unsigned b[2]) {
 #include "rows.cu"
 #include "layer.cu"
 #include "logits.cu"
+#include "quantized.cu"
 #include "attention.cu"
 #include "shim_probes.h"
 

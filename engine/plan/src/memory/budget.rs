@@ -3,9 +3,10 @@
 
 use petgraph::algo::{DfsSpace, has_path_connecting};
 use petgraph::graph::{DiGraph, NodeIndex};
+use rollgraph_numerics::DType;
 use rollgraph_shape::ACTIVATION_CACHE_SHARE;
 
-use crate::{Plan, Work};
+use crate::{Backend, ModelCopy, Plan, Work};
 
 /// What a process needs besides its tensors: code, tokenizers, data and the system's own.
 const RESERVE_BYTES: usize = 400_000_000;
@@ -27,9 +28,18 @@ impl Plan {
         (budget as f64 * self.budget_share(copy, self.async_policy.stream)) as usize
     }
 
-    /// What the head of `copy` takes for a moment: a chunk of logits, and what ZeRO gathers.
+    /// What the head of `copy` takes for a moment: a chunk of logits, what ZeRO gathers, and
+    /// what a GPU dequantises.
     pub(crate) fn head_bytes(&self, copy: usize, logits_at_once: usize) -> usize {
-        logits_at_once * self.operand_bytes() + self.gathered_bytes(copy)
+        let ModelCopy { architecture, device_mesh, .. } = &self.copies[copy];
+        let dequantized = match self.backend {
+            Backend::Cpu => 0,
+            Backend::Gpu { bf16 } => {
+                let dtype = if bf16 { DType::Bf16 } else { DType::F32 };
+                architecture.dequantized_bytes(device_mesh.layout, dtype)
+            }
+        };
+        logits_at_once * self.operand_bytes() + self.gathered_bytes(copy) + dequantized
     }
 
     /// The most that ZeRO gathers of `copy` at once: an FSDP unit's gradient, and under stage 3 its

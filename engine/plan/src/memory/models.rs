@@ -97,8 +97,8 @@ impl Plan {
             if self.weight_owner(index, at, device).is_some() {
                 continue;
             }
-            let weight = tensor.dtype.bytes(held.len());
-            let has_bf16 = keeps_bf16 && is_multiplied(tensor);
+            let weight = tensor.stored_bytes(&held);
+            let has_bf16 = keeps_bf16 && is_multiplied(tensor) && !tensor.is_packed();
             let bf16 = if has_bf16 { DType::Bf16.bytes(held.len()) } else { 0 };
             if let Some(source) = copy.source.filter(|_| !tensor.frozen) {
                 let ModelCopy { architecture, device_mesh, .. } = &self.copies[source];

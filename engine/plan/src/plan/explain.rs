@@ -75,7 +75,7 @@ impl Plan {
         }
     }
 
-    /// Table rows for the models that are only partly trained, or that share another's frozen
+    /// Table rows for the models that are only partly trained, that are quantised, or that share another's frozen
     /// weights.
     fn frozen_weights(&self) -> Vec<Vec<String>> {
         let mut rows = Vec::new();
@@ -88,11 +88,13 @@ impl Plan {
             let trained = count(false);
             let frozen = count(true);
             let share = (frozen > 0).then(|| format!("{trained} values trained, {frozen} frozen"));
+            let format =
+                copy.architecture.quantization().map(|dtype| format!("in {}", dtype.name()));
             let weight_owner =
                 self.any_weight_owner(index).map(|weight_owner| &self.copies[weight_owner].model);
             let weight_owner =
                 weight_owner.map(|model| format!("uses the frozen weights of {model}"));
-            let notes = Vec::from_iter([lora, share, weight_owner].into_iter().flatten());
+            let notes = Vec::from_iter([lora, share, format, weight_owner].into_iter().flatten());
             rows.extend((!notes.is_empty()).then(|| vec![copy.model.clone(), notes.join("; ")]));
         }
         rows

@@ -176,7 +176,10 @@ impl Plan {
         self.possible_weight_owners(copy).find(|weight_owner| {
             held(*weight_owner).is_some_and(|(theirs, there)| {
                 let is_within = there.intersect(&region).as_ref() == Some(&region);
-                theirs.frozen && theirs.name == tensor.name && is_within
+                theirs.frozen
+                    && theirs.name == tensor.name
+                    && theirs.dtype == tensor.dtype
+                    && is_within
             })
         })
     }

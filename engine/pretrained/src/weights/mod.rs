@@ -3,6 +3,7 @@
 mod adapter;
 mod carried;
 mod mapped;
+mod quantized;
 mod shards;
 mod tied;
 mod writer;
@@ -24,6 +25,8 @@ use adapter::LoraDelta;
 pub(crate) use adapter::check_adapter_config;
 pub(crate) use carried::{CarriedTensors, is_in_modules};
 use mapped::Mapped;
+pub(crate) use quantized::Quantization;
+use quantized::Scales;
 pub use shards::{convert_model, set_config_dtype};
 pub use writer::{StoredType, WeightsWriter};
 
@@ -57,6 +60,8 @@ struct StoredTensor {
     offset: usize,
     dtype: Dtype,
     shape: Vec<usize>,
+    /// The scales of a quantised tensor, whose `shape` is that of its dequantised values.
+    scales: Option<Box<Scales>>,
 }
 
 impl WeightsReader {
@@ -94,7 +99,8 @@ impl WeightsReader {
         self.stamps.push(stamp);
         let stored = header.tensors().into_iter().map(|(name, info)| {
             let offset = size_of::<u64>() + header_bytes + info.data_offsets.0;
-            (name, StoredTensor { file, offset, dtype: info.dtype, shape: info.shape.clone() })
+            let shape = info.shape.clone();
+            (name, StoredTensor { file, offset, dtype: info.dtype, shape, scales: None })
         });
         Ok(stored.collect())
     }
@@ -125,6 +131,7 @@ impl WeightsReader {
             let (rows, cols) = match stored.shape[..] {
                 [cols] => (1, cols),
                 [rows, cols] => (rows, cols),
+                [matrices, rows, cols] => (matrices * rows, cols),
                 _ => continue,
             };
             for block in row_blocks(rows, cols) {
@@ -173,11 +180,12 @@ impl WeightsReader {
     fn read_stored(
         &self,
         name: &str,
-        StoredTensor { file, offset, dtype, shape }: &StoredTensor,
+        stored: &StoredTensor,
         rows: Range<usize>,
         cols: Range<usize>,
         out: &mut [f32],
     ) -> Result<()> {
+        let StoredTensor { file, offset, dtype, shape, scales } = stored;
         let (&width, leading) = shape.split_last().unwrap_or((&1, &[]));
         if rows.end > leading.iter().product() || cols.end > width {
             return Err(Error::input(format!(
@@ -192,6 +200,12 @@ impl WeightsReader {
                 format!("cannot read {wanted} values of `{name}` into a buffer of {}", out.len());
             return Err(Error::run(cause));
         }
+        if out.is_empty() {
+            return Ok(());
+        }
+        if let Some(scales) = scales {
+            return self.read_quantized(name, stored, scales, rows, cols, out);
+        }
         let widen: fn(&[u8], &mut [f32]) = match dtype {
             Dtype::F32 => |from, to| convert(from, to, f32::from_le_bytes),
             Dtype::F16 => |from, to| convert(from, to, |b| f16::from_le_bytes(b).to_f32()),
@@ -199,12 +213,9 @@ impl WeightsReader {
             Dtype::F64 => |from, to| convert(from, to, |b| f64::from_le_bytes(b) as f32),
             other => {
                 let cause = format!("tensor `{name}` of `{}` is stored as {other:?}", self.model);
-                return Err(Error::input(cause).hint("use a checkpoint in f32, f16 or bf16"));
+                return Err(Error::input(cause).hint("use a checkpoint in f32, f16 or bf16, or one whose `quantization_config` says FP8 or MXFP4"));
             }
         };
-        if out.is_empty() {
-            return Ok(());
-        }
         let file = &self.files[*file];
         let at = |row: usize, col: usize| offset + (row * width + col) * (dtype.bitsize() / 8);
         let mut resident = at(rows.start, 0);

@@ -2,7 +2,7 @@
 
 use rollgraph_error::Result;
 
-use super::{RESIDENT_BYTES_MAX, StoredTensor, WeightsReader, row_blocks};
+use super::{AdaptedTensor, RESIDENT_BYTES_MAX, StoredTensor, WeightsReader, row_blocks};
 
 const HEAD: &str = "lm_head.weight";
 const EMBEDDINGS: [&str; 2] = ["model.embed_tokens.weight", "transformer.wte.weight"];
@@ -35,7 +35,9 @@ impl WeightsReader {
         if own.shape != other.shape {
             return Ok(true);
         }
-        if own.dtype == other.dtype && head.deltas.is_empty() && embeddings.deltas.is_empty() {
+        let is_plain =
+            |tensor: &AdaptedTensor| tensor.deltas.is_empty() && tensor.stored.scales.is_none();
+        if own.dtype == other.dtype && is_plain(head) && is_plain(embeddings) {
             return Ok(own != other && !self.have_equal_bytes(own, other));
         }
         for block in row_blocks(rows, cols) {

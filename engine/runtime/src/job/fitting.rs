@@ -13,7 +13,7 @@ const SUGGESTED_GPUS_MAX: usize = 64;
 /// One change to a command line that might make its job fit.
 #[derive(PartialEq)]
 enum Change {
-    Set(&'static str, u64),
+    Set(&'static str, &'static str),
     Colocated,
     Gpus(usize),
     OneCpu,
@@ -78,10 +78,10 @@ impl Job {
             let flags = Vec::from_iter(changes.iter().map(|change| change.flag()));
             (prediction.shortfall_bytes == 0).then(|| format!("`{}`", flags.join(" ")))
         };
-        let mut changes = vec![Change::Set("lora_rank", 16), Change::Set("optimizer_bits", 8)];
-        changes.push(Change::Set("micro_batch_tokens", 256));
+        let mut changes = vec![Change::Set("lora_rank", "16"), Change::Set("optimizer_bits", "8")];
+        changes.push(Change::Set("micro_batch_tokens", "256"));
         let response_limit = self.count("max_new_tokens").filter(|tokens| *tokens > 1024);
-        changes.extend(response_limit.map(|_| Change::Set("max_new_tokens", 1024)));
+        changes.extend(response_limit.map(|_| Change::Set("max_new_tokens", "1024")));
         changes.extend((!self.has_preset()).then_some(Change::Colocated));
         let mut devices = Vec::new();
         match self.settings.gpus {
@@ -104,6 +104,11 @@ impl Job {
                 changes[1..].iter().filter(|it| **it != Change::Colocated).chain(&devices);
             ways.extend(others.find_map(|other| with_preset(&[&changes[0], other])));
         }
+        // Quantising changes the model, so it comes last.
+        let quantize = Change::Set("quantize", "nf4");
+        if ways.is_empty() {
+            ways.extend(fits(&[&quantize]).or_else(|| with_preset(&[&changes[0], &quantize])));
+        }
         ways
     }
 
@@ -119,7 +124,7 @@ impl Job {
         }
         for change in changes {
             match change {
-                Change::Set(param, value) => graph.set(param, &value.to_string())?,
+                Change::Set(param, value) => graph.set(param, value)?,
                 Change::Colocated => settings.placement = PRESETS[0].into(),
                 Change::Gpus(count) => settings.set_devices(&format!("cuda:0-{}", count - 1))?,
                 Change::OneCpu => settings.devices = 1,

@@ -7,6 +7,7 @@ mod fitting;
 pub(crate) mod forecasts;
 pub(crate) mod memory;
 mod planning;
+mod quantize;
 pub(crate) mod sources;
 mod step_size;
 pub(crate) mod task_files;
@@ -18,6 +19,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use rollgraph_cpu::Precision;
+use rollgraph_device::DType;
 use rollgraph_error::{Error, Result};
 use rollgraph_graph::engine_params::{
     EngineParam, KEEP_CHECKPOINTS, KEEP_EVERY, MAX_STALENESS, PASS_THRESHOLD, SAVE_EVERY, STEPS,
@@ -48,6 +50,8 @@ pub struct Job {
     pub(crate) files: BTreeMap<String, Pretrained>,
     steps: u64,
     task_params: TaskParams,
+    /// The format of frozen weights, unless they stay as they are.
+    quantization: Option<DType>,
     /// Steps between checkpoints; 0 saves none.
     pub(crate) save_every: u64,
     /// How many of the newest checkpoints are kept; 0 keeps all.
@@ -79,6 +83,7 @@ impl Job {
         let wanted = settings.placement.clone();
         let mut files = BTreeMap::new();
         let tuning = Tuning::of(&graph, settings.seed)?;
+        let quantization = quantize::format(&graph)?;
         let mut plan = Plan::new(&checked, &placement, devices, |name| {
             let model = checked.models().iter().find(|model| model.name == name);
             let model = model.expect("a checked node names a declared model");
@@ -101,6 +106,9 @@ impl Job {
             let mut architecture = Architecture::from_config(found.config(), purpose)
                 .map_err(|error| error.context(format!("model {source}")))?;
             tuning.apply(&checked, name, &mut architecture)?;
+            if let Some(dtype) = quantization {
+                quantize::apply(dtype, &checked, name, &mut architecture);
+            }
             files.insert(name.to_owned(), found);
             Ok((source.clone(), Arc::new(architecture)))
         })?;
@@ -128,6 +136,7 @@ impl Job {
             files,
             steps,
             task_params,
+            quantization,
             save_every,
             keep_checkpoints,
             keep_every,
@@ -249,6 +258,7 @@ impl Job {
             steps: self.steps,
             system_prompt: &self.task_params.system_prompt,
             held_out_share: self.task_params.held_out_share,
+            quantization: self.quantization,
             registry: &self.registry,
             tokenizer: &|| self.tokenizer(),
         })

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rollgraph_device::DType;
 use rollgraph_error::{Error, Result, info, warn};
 use rollgraph_pretrained::Pretrained;
 use serde::{Deserialize, Serialize};
@@ -49,6 +50,19 @@ impl Job {
                      they are neither used nor exported",
                     unused.len(),
                     first.escape_debug()
+                );
+            }
+            let quantization = copy.architecture.quantization().map(DType::name);
+            if let Some(published) = files.quantization().filter(|_| quantization.is_none()) {
+                info!(
+                    "note: {name} is in {published}, and is dequantised as it loads, so it takes \
+                     the memory of a plain model"
+                );
+            }
+            if let Some(format) = quantization.filter(|_| files.has_adapter()) {
+                warn!(
+                    "the adapter {name} is merged into its base before that is quantised to \
+                     {format}, which may round its changes away"
                 );
             }
             if !files.config()["auto_map"].is_null() {

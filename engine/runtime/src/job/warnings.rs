@@ -2,6 +2,7 @@
 
 use rollgraph_error::Error;
 use rollgraph_graph::{CheckedNode, Expr, engine_params};
+use rollgraph_plan::Forecast;
 
 use crate::job::Job;
 
@@ -17,7 +18,22 @@ impl Job {
                 .flatten();
             warnings.extend(found.chain(self.masked_merges(node)));
         }
+        warnings.extend(self.idle_quantize());
         warnings
+    }
+
+    /// A warning if `quantize` is set, and no weights are stored so.
+    fn idle_quantize(&self) -> Option<Error> {
+        let format = self.quantization?.name();
+        let is_decoder = |forecast: &Forecast| matches!(forecast, Forecast::Decoder(_));
+        let is_used = self.plan.copies.iter().any(|own| own.architecture.quantization().is_some())
+            || self.forecasts_without_data().iter().any(is_decoder);
+        (!is_used).then(|| {
+            Error::input(format!(
+                "`quantize` = {format} has no effect: no decoder here has frozen linear modules"
+            ))
+            .hint("set `lora_rank` too, which freezes the model under its adapters")
+        })
     }
 
     /// Whether the param `name` can change anything in this job.

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use rollgraph_device::DType;
 use rollgraph_error::{Error, Result};
 use rollgraph_graph::{Args, Checked, CheckedNode, KeyKind, Role, Signature, Task};
 use rollgraph_model::Mesh;
@@ -190,6 +191,7 @@ pub struct Setup<'a> {
     pub(crate) steps: u64,
     pub(crate) system_prompt: &'a str,
     pub(crate) held_out_share: f64,
+    pub(crate) quantization: Option<DType>,
     pub(crate) registry: &'a Registry,
     /// Loads the main model's tokenizer, which not every graph has or needs.
     pub(crate) tokenizer: &'a (dyn Fn() -> Result<Arc<Tokenizer>> + Sync),
@@ -216,6 +218,12 @@ impl Setup<'_> {
     #[doc(hidden)]
     pub fn random_weights(&self) -> bool {
         self.settings.random_weights
+    }
+
+    /// The format that the param `quantize` asks for frozen weights, if any.
+    #[doc(hidden)]
+    pub fn quantization(&self) -> Option<DType> {
+        self.quantization
     }
 
     /// Whether the job only evaluates, and takes no training step.

@@ -83,6 +83,10 @@ impl RewardModel for Classifier {
         if let Network::Decoder(decoder) = &self.network { Some(decoder) } else { None }
     }
 
+    fn decoder_mut(&mut self) -> Option<&mut ShardedModel> {
+        if let Network::Decoder(decoder) = &mut self.network { Some(decoder) } else { None }
+    }
+
     fn files(&self) -> &Pretrained {
         &self.files
     }

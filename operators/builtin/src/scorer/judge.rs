@@ -72,6 +72,10 @@ impl RewardModel for Judge {
         Some(&self.decoder)
     }
 
+    fn decoder_mut(&mut self) -> Option<&mut ShardedModel> {
+        Some(&mut self.decoder)
+    }
+
     fn files(&self) -> &Pretrained {
         &self.files
     }

@@ -4,6 +4,7 @@ mod classifier;
 mod judge;
 mod sharded_model;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rollgraph_error::Result;
@@ -12,7 +13,7 @@ use rollgraph_model::Mesh;
 use rollgraph_plan::Forecast;
 use rollgraph_pretrained::{Pretrained, Tokenizer};
 use rollgraph_reward::{Details, ModelReward, Recipe, Response, Rules, Score, TrainerState};
-use rollgraph_runtime::Prompt;
+use rollgraph_runtime::{Prompt, Setup};
 use rollgraph_shape::Layout;
 
 use classifier::Classifier;
@@ -30,6 +31,7 @@ pub struct Scorer {
 trait RewardModel: Send {
     /// The term's model, if the node's layout shards it.
     fn decoder(&self) -> Option<&ShardedModel>;
+    fn decoder_mut(&mut self) -> Option<&mut ShardedModel>;
     fn files(&self) -> &Pretrained;
     fn forecast(&self) -> Result<Forecast>;
     fn start(&mut self, mesh: &Mesh) -> Result<()>;
@@ -69,6 +71,14 @@ impl Scorer {
         };
         let models = recipe.models().map(open).collect::<Result<_>>()?;
         Ok(Self { recipe, models, timeout })
+    }
+
+    /// Has the reward's decoder-only models stored as the param `quantize` asks.
+    pub(crate) fn quantize(&mut self, setup: &Setup) {
+        let Some(dtype) = setup.quantization() else { return };
+        for decoder in self.models.iter_mut().filter_map(|model| model.decoder_mut()) {
+            Arc::make_mut(&mut decoder.architecture).quantize_all(dtype);
+        }
     }
 
     /// Fails, with a layout that would work, unless `layout` can shard the reward's models.

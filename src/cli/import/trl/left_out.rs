@@ -3,7 +3,6 @@
 use crate::cli::import::recipe::Reasons;
 
 pub(super) const LOST: &Reasons = &[
-    ("load_in_4bit load_in_8bit bnb_* use_bnb_*", "weights are not quantized"),
     (
         "packing packing_strategy eval_packing",
         "a step takes a number of rows, not of packed sequences, so it holds fewer tokens",

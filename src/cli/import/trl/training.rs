@@ -55,7 +55,9 @@ pub(super) fn model(recipe: &mut Recipe, draft: &mut Draft) -> Result<()> {
         ),
         None => {}
     }
-    if recipe.flag("use_peft")? != Some(true) {
+    let has_adapters = recipe.flag("use_peft")? == Some(true);
+    quantization(recipe, draft, has_adapters)?;
+    if !has_adapters {
         recipe.explain(Fate::Unneeded, &[("lora_* use_rslora use_dora", "`use_peft` is off")]);
         return Ok(());
     }
@@ -74,6 +76,36 @@ pub(super) fn model(recipe: &mut Recipe, draft: &mut Draft) -> Result<()> {
     if recipe.number("lora_dropout")? != Some(0.0) {
         recipe.note("lora_dropout", Fate::Lost, "there is no dropout");
     }
+    Ok(())
+}
+
+/// The settings of bitsandbytes. As in TRL, 4 bits win over 8.
+fn quantization(recipe: &mut Recipe, draft: &mut Draft, has_adapters: bool) -> Result<()> {
+    const TYPE: &str = "bnb_4bit_quant_type";
+    let in_4_bits = recipe.flag("load_in_4bit")? == Some(true);
+    let in_8_bits = recipe.flag("load_in_8bit")? == Some(true);
+    let (key, format) = if in_4_bits { ("load_in_4bit", "nf4") } else { ("load_in_8bit", "int8") };
+    if in_4_bits && in_8_bits {
+        recipe.note("load_in_8bit", Fate::Unneeded, "`load_in_4bit` overrides it");
+    }
+    if (in_4_bits || in_8_bits) && !has_adapters {
+        recipe.note(key, Fate::Lost, "only frozen weights are quantised, and `use_peft` is off");
+    } else if in_4_bits {
+        draft.param("quantize", format);
+        if recipe.text(TYPE)?.is_some_and(|own| own != format) {
+            recipe.note(TYPE, Fate::Changed, "the 4-bit format is NF4");
+        }
+        recipe.explain(Fate::Lost, &[("use_bnb_nested_quant", "the scales stay in f32")]);
+        recipe.explain(Fate::Unneeded, &[("bnb_*", "it tunes the kernels of bitsandbytes")]);
+    } else if in_8_bits {
+        draft.param("quantize", format);
+        recipe.note(
+            key,
+            Fate::Changed,
+            "weights have a scale for each 64, and activations are not quantised",
+        );
+    }
+    recipe.explain(Fate::Unneeded, &[("bnb_* use_bnb_*", "no weights are in 4 bits")]);
     Ok(())
 }
 

@@ -117,8 +117,11 @@ fn add_resident_memory(cost: &mut Cost, model: &ShardedModel, node: &PlacedNode)
         } else {
             (weights, weights)
         });
-        let offloaded =
-            if trains { moments } else { model.weights(stage) * value_bytes.weight / split(3) };
+        let offloaded = if trains {
+            moments
+        } else {
+            model.weights(stage) * model.stored_bytes(stage) / split(3)
+        };
         cost.offloaded_bytes.push(offloaded);
         moved = moved.max(if trains { 2.0 * offloaded } else { offloaded });
         let gathered =
@@ -126,7 +129,8 @@ fn add_resident_memory(cost: &mut Cost, model: &ShardedModel, node: &PlacedNode)
                 + if layout.zero >= 2 && trains { value_bytes.gradient } else { 0.0 };
         let slack = if model.hardware.shared.is_some() { BUFFER_SLACK } else { 1.0 };
         for bytes in [&mut cost.working_bytes[stage], &mut cost.least_bytes[stage]] {
-            *bytes = (*bytes + gathered * model.largest_unit(stage)) * slack;
+            *bytes =
+                (*bytes + gathered * model.largest_unit(stage) + model.dequantized_bytes()) * slack;
         }
     }
     if node.offload {

@@ -1,5 +1,6 @@
 //! The seconds and bytes of one pass through one stage of a model.
 
+use rollgraph_numerics::DType;
 use rollgraph_shape::{
     Architecture, Footprint, Head, LayerCost, Layout, Rank, Region, Tokens, Unit, even_share,
 };
@@ -45,6 +46,10 @@ pub(crate) struct ShardedModel<'a> {
     pub(crate) footprint: Footprint,
     /// Of the layers, the input and the head, the share that is not frozen.
     trained_shares: [f64; 3],
+    /// Of the same, the share that is packed in fewer than 32 bits.
+    packed_shares: [f64; 3],
+    /// Of the same, the bytes of the packed tensors, per parameter of all the tensors.
+    packed_bytes: [f64; 3],
     /// The size of the optimizer state, as a share of its size in 32 bits.
     pub(crate) moment_share: f64,
     /// The TP rank's share of the model's heads, which is above 1 / tp if they divide unevenly.
@@ -66,6 +71,8 @@ impl<'a> ShardedModel<'a> {
         let head = &architecture.tensors()[architecture.head_weight()];
         let mut all = [0.0; 3];
         let mut trained = [0.0; 3];
+        let mut packed = [0.0; 3];
+        let mut packed_bytes = [0.0; 3];
         let mut moments = 0.0;
         for tensor in architecture.tensors() {
             let whole = Region { rows: 0..tensor.rows, cols: 0..tensor.cols };
@@ -77,6 +84,10 @@ impl<'a> ShardedModel<'a> {
             for unit in units {
                 all[unit] += whole.len() as f64;
                 trained[unit] += if tensor.frozen { 0.0 } else { whole.len() as f64 };
+                if tensor.is_packed() {
+                    packed[unit] += whole.len() as f64;
+                    packed_bytes[unit] += tensor.stored_bytes(&whole) as f64;
+                }
                 moments += architecture.moment_words(tensor, &whole) as f64;
             }
         }
@@ -93,6 +104,8 @@ impl<'a> ShardedModel<'a> {
             head_weights: head.tp_region(layout.tp, 0).len() as f64,
             footprint: Footprint::new(architecture, layout),
             trained_shares: [0, 1, 2].map(|unit| trained[unit] / all[unit]),
+            packed_shares: [0, 1, 2].map(|unit| packed[unit] / all[unit]),
+            packed_bytes: [0, 1, 2].map(|unit| packed_bytes[unit] / all[unit]),
             moment_share: moments / (2.0 * trained.iter().sum::<f64>()).max(1.0),
             share: even_share(kv_heads, layout.tp, 0).len() as f64 / kv_heads as f64,
             tp_link: tp_links.max_by(|a, b| a.byte.total_cmp(&b.byte)).unwrap_or_default(),
@@ -119,11 +132,42 @@ impl<'a> ShardedModel<'a> {
     pub(crate) fn weight_bytes(&self, stage: usize) -> f64 {
         let value_bytes = self.hardware.value_bytes();
         if self.layout.zero == 3 {
-            return value_bytes.weight / self.layout.dp as f64;
+            return self.stored_bytes(stage) / self.layout.dp as f64;
         }
         let head = if self.is_last(stage) { self.head_weights } else { 0.0 };
-        let multiplied = self.layers(stage) * self.layer.weights + head;
-        value_bytes.weight + value_bytes.bf16_copy * multiplied / self.weights(stage)
+        let [in_layers, _, in_head] = self.packed_shares.map(|share| 1.0 - share);
+        let multiplied = self.layers(stage) * self.layer.weights * in_layers + head * in_head;
+        self.stored_bytes(stage) + value_bytes.bf16_copy * multiplied / self.weights(stage)
+    }
+
+    /// The mean bytes in which a parameter of `stage` is stored, gathered and offloaded.
+    pub(crate) fn stored_bytes(&self, stage: usize) -> f64 {
+        let plain = self.hardware.value_bytes().weight;
+        let saved = |part: usize| self.packed_shares[part] * plain - self.packed_bytes[part];
+        let parts = self.of_stage(stage).into_iter().enumerate();
+        plain
+            - parts.map(|(part, weights)| weights * saved(part)).sum::<f64>() / self.weights(stage)
+    }
+
+    /// The bytes of the copy that a GPU dequantises for a GEMM. A CPU makes none.
+    pub(crate) fn dequantized_bytes(&self) -> f64 {
+        let dtype = if self.hardware.gpu.bf16 { DType::Bf16 } else { DType::F32 };
+        match self.hardware.shared {
+            Some(_) => 0.0,
+            None => self.architecture.dequantized_bytes(self.layout, dtype) as f64,
+        }
+    }
+
+    /// Seconds per weight of a layer for dequantising it in a pass. A GPU reads the codes and writes
+    /// a copy, at the rate at which a GEMM of one row reads weights. On a CPU it is taken to cost as
+    /// much as the smaller reads save.
+    fn dequantize_seconds(&self) -> f64 {
+        if self.hardware.shared.is_some() {
+            return 0.0;
+        }
+        let copy_bytes = if self.hardware.gpu.bf16 { 2.0 } else { 4.0 };
+        let traffic = self.packed_shares[0] + self.packed_bytes[0] / copy_bytes;
+        traffic * interpolate(&self.hardware.rates.forward, 1.0)
     }
 
     /// The parameters on a rank of `stage` that are not frozen.
@@ -203,7 +247,8 @@ impl<'a> ShardedModel<'a> {
         let (q, kv) = self.attention_widths();
         let stream_bytes = batch.rows * self.architecture.hidden as f64 * value_bytes.activation;
         let layer = self.layer.weights
-            * self.gemm_seconds(batch.rows, direction, self.trained_shares[0])
+            * (self.gemm_seconds(batch.rows, direction, self.trained_shares[0])
+                + self.dequantize_seconds())
             + batch.rows * self.saved_width() * rates.activation[backward]
             + batch.pairs * q * rates.attention[backward]
             + batch.cached * (kv * rates.cache_read + q * rates.attention[0])
@@ -216,7 +261,7 @@ impl<'a> ShardedModel<'a> {
         } else {
             0.0
         };
-        let mut sharded_bytes = if layout.zero == 3 { value_bytes.weight } else { 0.0 };
+        let mut sharded_bytes = if layout.zero == 3 { self.stored_bytes(stage) } else { 0.0 };
         sharded_bytes += if layout.zero >= 2 && backward == 1 {
             value_bytes.gradient * self.trained_shares[0]
         } else {
