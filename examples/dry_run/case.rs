@@ -18,6 +18,10 @@ pub struct Outcome {
     pub peak_bytes: f64,
     pub preemptions: f64,
     pub response_tokens: f64,
+    /// The estimated time of the last step.
+    pub seconds: f64,
+    /// The most that any GPU spent of that time in collectives that nothing overlapped.
+    pub exposed_seconds: f64,
     /// The last step's counts on the GPU that used the most memory.
     pub counts: Counts,
 }
@@ -83,15 +87,16 @@ pub fn run(size: &str, gpus: usize, preset: &str, params: &str, steps: u64) -> R
     }
     let metrics = last.expect("there is a step");
     let metric = |name: &str| metrics.get(name).and_then(|value| value.as_f64()).unwrap_or(0.0);
+    let gpus = dry_run::take_counts();
+    let exposed = |gpu: &Counts| gpu.nodes.iter().map(|node| node.exposed_seconds).sum();
     Ok(Outcome {
+        seconds: gpus.iter().map(|gpu| gpu.seconds).fold(0.0, f64::max),
+        exposed_seconds: gpus.iter().map(exposed).fold(0.0, f64::max),
         layouts,
         predicted_peak_bytes: prediction.peak_bytes.into_iter().max().unwrap_or(0) as f64,
         peak_bytes: metric("memory/peak_bytes"),
         preemptions: metric("memory/preemptions"),
         response_tokens: metric("response_tokens"),
-        counts: dry_run::take_counts()
-            .into_iter()
-            .max_by_key(|own| own.extent_bytes)
-            .unwrap_or_default(),
+        counts: gpus.into_iter().max_by_key(|own| own.extent_bytes).unwrap_or_default(),
     })
 }

@@ -1,7 +1,8 @@
 //! Runs whole GRPO steps at real sizes on GPUs that compute nothing, and prints what they took.
 //!
 //! `cargo run --release --example dry_run` runs the cases of docs/planner.md, and fails if one runs out of
-//! memory or its peak is mispredicted. `… -- 7B 8 split max_new_tokens=1024` runs one of your own.
+//! memory or its peak is mispredicted. `… -- 7B 8 split max_new_tokens=1024` runs one of your own,
+//! and `steps=1` halves the wait.
 
 mod case;
 
@@ -39,7 +40,10 @@ fn passes(case: &str) -> bool {
         println!("  write a case as SIZE GPUS PLACEMENT [PARAM=VALUE]...");
         return false;
     };
-    match case::run(size, gpus, preset, &format!("{USUAL} {}", params.join(" ")), STEPS) {
+    let steps = params.iter().find_map(|param| param.strip_prefix("steps=")?.parse().ok());
+    let params = Vec::from_iter(params.iter().copied().filter(|own| !own.starts_with("steps=")));
+    let params = format!("{USUAL} {}", params.join(" "));
+    match case::run(size, gpus, preset, &params, steps.unwrap_or(STEPS).max(1)) {
         Ok(outcome) => print(&outcome).abs() <= ERROR_MAX,
         Err(error) => {
             println!("  {error}");
@@ -81,5 +85,42 @@ fn print(outcome: &Outcome) -> f64 {
         giga(counts.pinned_bytes),
         giga(counts.communicated_bytes)
     );
+    print_times(outcome);
     error
+}
+
+/// Prints the clock's estimates for each node, and for each kernel that takes a hundredth of its node
+/// or has a block far above the mean.
+fn print_times(outcome: &Outcome) {
+    let Outcome { seconds, exposed_seconds, counts, .. } = outcome;
+    println!(
+        "  estimated: {seconds:.2} s a step, {:.1}% of it in exposed collectives; {} of {} decode passes by graph",
+        100.0 * exposed_seconds / seconds,
+        counts.graph_launches,
+        counts.decode_passes
+    );
+    for node in counts.nodes.iter().filter(|node| node.seconds > seconds / 1000.0) {
+        let mut kernels = Vec::from_iter(&node.kernels);
+        kernels.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
+        let busy: f64 = kernels.iter().map(|(_, times)| times.seconds).sum();
+        println!(
+            "  {}: {:.3} s; waiting for the host {:.3}, exposed collectives {:.3}, on the second stream {:.3}",
+            node.name,
+            node.seconds,
+            (node.seconds - busy - node.exposed_seconds).max(0.0),
+            node.exposed_seconds,
+            node.second_stream_seconds
+        );
+        kernels.retain(|(_, own)| own.seconds > node.seconds / 100.0 || own.largest_block > 2.0);
+        for (name, times) in kernels {
+            println!(
+                "    {name:<26}{:6.3} s{:8} launches{:9.1} GB{:8.1} TFLOP  largest block {:.1} of the mean",
+                times.seconds,
+                times.launches,
+                times.bytes / 1e9,
+                times.flops / 1e12,
+                times.largest_block
+            );
+        }
+    }
 }

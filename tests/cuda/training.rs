@@ -92,8 +92,9 @@ fn one_gpu_trains_as_the_cpu_does_from_one_arena_and_pinned_memory() {
         let run = Run::new(graph);
         Watched::start(&mut one_step(&run, "--devices cuda:0")).exits(0);
         assert_agrees_with_one_cpu(&run, graph);
+        // The arena, and cuBLAS's workspace.
         let counts = ["allocated", "copied pageable memory", "closed"];
-        assert_eq!(counts.map(|event| calls(&run, event).len()), [1, 0, 1]);
+        assert_eq!(counts.map(|event| calls(&run, event).len()), [2, 0, 1]);
     }
 }
 

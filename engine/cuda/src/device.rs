@@ -5,8 +5,8 @@ use std::ops::{Deref, Range};
 
 use rollgraph_comm::Group;
 use rollgraph_device::{
-    Activation, AdamStep, AttentionOutput, Buffer, DType, Device, Heads, KernelShape,
-    LogitGradient, MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned, Qkv,
+    Activation, AdamStep, AttentionOutput, BucketEntry, Buffer, Collective, DType, Device, Heads,
+    KernelShape, LogitGradient, MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned, Qkv,
     SamplingParams, Segment, SegmentNode, Sinks, SliceMut, Softmax, View, bf16_bits,
 };
 use rollgraph_error::Result;
@@ -15,7 +15,7 @@ use crate::dtypes::Values;
 use crate::gemm::needs_padding;
 use crate::gpu::Gpu;
 use crate::stream::{offset, words};
-use crate::{Grid, HostValues, NcclCall, startup_check};
+use crate::{Cost, Grid, HostValues, NcclCall, startup_check};
 
 /// The number of rows that one thread adds up.
 const BAND_ROWS: usize = 32;
@@ -67,7 +67,12 @@ impl Device for Gpu {
         Some(self.stream.driver.memory_bytes())
     }
 
+    fn set_range(&self, name: Option<&str>) {
+        self.stream.driver.set_range(name);
+    }
+
     fn synchronize(&self) -> Result<()> {
+        self.stream.wait_for_collectives(u64::MAX);
         self.stream.call(|driver| driver.synchronize())
     }
 
@@ -159,8 +164,9 @@ impl Device for Gpu {
         let table = stream.table(rows.iter().flat_map(|row| words![*row]));
         let arguments =
             words![stream.values_mut(&mut to), stream.values(from), table, cols, from.stride()];
+        let grid = Grid::rows(rows.len(), cols).costing(Cost::of(&[to.view(); 2]));
         // SAFETY: `from` has the rows, and `to` one for each.
-        unsafe { stream.launch(c"gather_rows", Grid::rows(rows.len(), cols), &arguments) };
+        unsafe { stream.launch(c"gather_rows", grid, &arguments) };
         to
     }
 
@@ -182,8 +188,9 @@ impl Device for Gpu {
         let table = stream.table(rows.iter().map(offset));
         let arguments =
             words![stream.values_mut(&mut to), stream.values(from[lowest]), table, cols, 1usize];
+        let grid = Grid::rows(rows.len(), cols).costing(Cost::of(&[to.view(); 2]));
         // SAFETY: each offset is that of a row of `from`, and `to` has one for each.
-        unsafe { stream.launch(c"gather_rows", Grid::rows(rows.len(), cols), &arguments) };
+        unsafe { stream.launch(c"gather_rows", grid, &arguments) };
         to
     }
 
@@ -201,7 +208,9 @@ impl Device for Gpu {
             end += same.len();
             targets.push(words![same[0].0, end - same.len(), end]);
         }
-        let grid = Grid::rows(targets.len(), cols);
+        let rows_moved = targets.iter().map(|[_, first, end]| (end - first) as usize + 2);
+        let cost = Cost::bytes(4 * cols * rows_moved.clone().sum::<usize>()).blocks(rows_moved);
+        let grid = Grid::rows(targets.len(), cols).costing(cost);
         let targets = stream.table(targets.concat());
         let sources = stream.table(moves.iter().map(|(_, from)| *from as u64));
         let arguments = words![
@@ -221,11 +230,10 @@ impl Device for Gpu {
         let mut total = self.zeros(1);
         let arguments =
             words![stream.write(&mut total), stream.values(values.view()), values.len()];
+        let grid = Grid::values(values.len().min(1 << 18)).costing(Cost::of(&[values.view()]));
         // SAFETY: the kernel reads the values and adds to one word. Few threads keep the atomic
         // adds few.
-        unsafe {
-            stream.launch(c"checksum_bits", Grid::values(values.len().min(1 << 18)), &arguments)
-        };
+        unsafe { stream.launch(c"checksum_bits", grid, &arguments) };
         Ok(stream.to_vec(total.view())?[0].to_bits())
     }
 
@@ -233,20 +241,23 @@ impl Device for Gpu {
         assert_eq!(to.len(), from.len());
         let arguments =
             words![self.stream.values_mut(to), self.stream.dense_values(from), from.len()];
+        let grid = Grid::values(from.len()).costing(Cost::of(&[from, to.view(), to.view()]));
         // SAFETY: the buffers are equally long.
-        unsafe { self.stream.launch(c"add_values", Grid::values(from.len()), &arguments) };
+        unsafe { self.stream.launch(c"add_values", grid, &arguments) };
     }
 
     fn scale(&self, values: &mut Buffer, factor: f32) {
         let len = values.len();
         let arguments = words![self.stream.values_mut(values), len, factor];
+        let grid = Grid::values(len).costing(Cost::of(&[values.view(); 2]));
         // SAFETY: the buffer has `len` values.
-        unsafe { self.stream.launch(c"scale_values", Grid::values(len), &arguments) };
+        unsafe { self.stream.launch(c"scale_values", grid, &arguments) };
     }
 
     fn add_bias(&self, rows: &mut Buffer, bias: View) {
         let grid = Grid::rows(rows.matrix(bias.len()).rows(), bias.len());
         let arguments = words![self.stream.values_mut(rows), self.stream.dense(bias), bias.len()];
+        let grid = grid.costing(Cost::of(&[rows.view(), rows.view(), bias]));
         // SAFETY: there is a block for each whole row.
         unsafe { self.stream.launch(c"add_bias", grid, &arguments) };
     }
@@ -258,8 +269,9 @@ impl Device for Gpu {
             let len = to.len();
             let from = self.stream.values(rows.view());
             let arguments = words![self.stream.write(to), from, len, cols, count, BAND_ROWS, add];
+            let grid = Grid::values(4 * len).costing(Cost::of(&[rows.view(), to.view()]));
             // SAFETY: `to` has `len` values, and the kernel stops at the last row.
-            unsafe { self.stream.launch(c"sum_bands", Grid::values(4 * len), &arguments) };
+            unsafe { self.stream.launch(c"sum_bands", grid, &arguments) };
         };
         if count <= BAND_ROWS {
             return sum_bands(total, true);
@@ -271,9 +283,9 @@ impl Device for Gpu {
 
     fn sum_of_squares(&self, values: View) -> Result<f64> {
         let stream = &self.stream;
-        let grid = Grid::values(values.len());
         let widened = stream.widened(values);
         let values = widened.view();
+        let grid = Grid::values(values.len()).costing(Cost::of(&[values]));
         let mut sums = self.scratch(grid.blocks[0] as usize);
         let arguments = words![stream.write(&mut sums), stream.dense(values), values.len()];
         // SAFETY: there is a sum for each block.
@@ -316,8 +328,9 @@ impl Device for Gpu {
         let arguments =
             [norm.as_slice(), &words![stream.values_mut(&mut y), stream.values(x.view()), rows]]
                 .concat();
+        let grid = Grid::warps(rows).costing(Cost::of(&[x.view(), y.view()]));
         // SAFETY: both are whole rows as long as the weight.
-        unsafe { stream.launch(c"norm_forward", Grid::warps(rows), &arguments) };
+        unsafe { stream.launch(c"norm_forward", grid, &arguments) };
         y
     }
 
@@ -332,8 +345,14 @@ impl Device for Gpu {
             stream.values(x.view()),
             rows
         ];
+        let grid = Grid::warps(rows).costing(Cost::of(&[
+            x.view(),
+            d.view(),
+            d.view(),
+            dweight_rows.view(),
+        ]));
         // SAFETY: all three are whole rows as long as the weight.
-        unsafe { stream.launch(c"norm_backward", Grid::warps(rows), &[&norm[..], &rest].concat()) };
+        unsafe { stream.launch(c"norm_backward", grid, &[&norm[..], &rest].concat()) };
         self.add_rows(dweight, &dweight_rows);
     }
 
@@ -341,11 +360,14 @@ impl Device for Gpu {
         assert!(gate.is_none_or(|gate| gate.len() == up.len()), "shapes disagree");
         let stream = &self.stream;
         let mut y = self.scratch(up.len());
+        let cost = Cost::of(&[y.view(), up.view(), up.view()][..2 + usize::from(gate.is_some())]);
         let gate = gate.map_or(Values::NONE, |gate| stream.values(gate.view()));
         let arguments =
             words![stream.values_mut(&mut y), gate, stream.values(up.view()), up.len(), f];
         // SAFETY: the buffers are equally long.
-        unsafe { stream.launch(c"activate_forward", Grid::values(up.len()), &arguments) };
+        unsafe {
+            stream.launch(c"activate_forward", Grid::values(up.len()).costing(cost), &arguments)
+        };
         y
     }
 
@@ -359,10 +381,12 @@ impl Device for Gpu {
         let stream = &self.stream;
         let len = up.len();
         assert!(dy.len() == len && gate.as_ref().is_none_or(|gate| gate.len() == len));
+        let inputs = 1 + usize::from(gate.is_some());
+        let cost = Cost::bytes(2 * (dy.dtype().bytes(len) + inputs * up.dtype().bytes(len)));
         let gate = gate.map_or(Values::NONE, |gate| stream.values_mut(gate));
         let arguments = words![stream.values_mut(dy), gate, stream.values_mut(up), len, f];
         // SAFETY: the buffers are equally long.
-        unsafe { stream.launch(c"activate_backward", Grid::values(len), &arguments) };
+        unsafe { stream.launch(c"activate_backward", Grid::values(len).costing(cost), &arguments) };
     }
 
     fn angles(&self, frequencies: &[f32], positions: &[usize]) -> Buffer {
@@ -373,8 +397,9 @@ impl Device for Gpu {
         let positions = stream.table(positions.iter().map(|at| *at as u64));
         let mut angles = self.scratch(2 * len);
         let arguments = words![stream.write(&mut angles), frequencies, positions, len, half];
+        let grid = Grid::values(len).costing(Cost::of(&[angles.view()]));
         // SAFETY: there are two values for each pair of a frequency and a position.
-        unsafe { stream.launch(c"rotary_angles", Grid::values(len), &arguments) };
+        unsafe { stream.launch(c"rotary_angles", grid, &arguments) };
         angles
     }
 
@@ -396,8 +421,10 @@ impl Device for Gpu {
             turned / 2,
             sign
         ];
+        let cost = Cost::of(&[x.view(), x.view(), angles]);
+        let grid = Grid::rows(tokens, width / 2).costing(cost);
         // SAFETY: each token has its angles and whole heads.
-        unsafe { self.stream.launch(c"rotate_heads", Grid::rows(tokens, width / 2), &arguments) };
+        unsafe { self.stream.launch(c"rotate_heads", grid, &arguments) };
     }
 
     fn attend(
@@ -457,8 +484,9 @@ impl Device for Gpu {
             coefficients.as_flattened(),
         ]
         .concat();
+        let grid = Grid::values(len).costing(Cost::bytes(32 * len));
         // SAFETY: all four have `len` values.
-        unsafe { stream.launch(c"adamw_step", Grid::values(len), &arguments) };
+        unsafe { stream.launch(c"adamw_step", grid, &arguments) };
     }
 
     fn adamw_8bit(
@@ -482,8 +510,9 @@ impl Device for Gpu {
         let places = words![weights, gradient, moments, blocks, row, col, cols, count];
         let arguments =
             [&places, step.coefficients().map(|value| words![value]).as_flattened()].concat();
+        let cost = Cost::bytes(16 * rows * cols + 8 * blocks * MOMENT_BLOCK_WORDS);
         // SAFETY: all three have `rows` whole rows.
-        unsafe { stream.launch(c"adamw_8bit_step", Grid::warps(blocks), &arguments) };
+        unsafe { stream.launch(c"adamw_8bit_step", Grid::warps(blocks).costing(cost), &arguments) };
     }
 
     fn all_reduce(&self, group: &Group, values: &mut Buffer, range: Range<usize>) -> Result<()> {
@@ -513,22 +542,15 @@ impl Device for Gpu {
         sends: &[(usize, &Buffer)],
         receives: &mut [(usize, Buffer)],
     ) -> Result<()> {
-        let mut calls = Vec::new();
-        for (to, values) in sends.iter().filter(|(_, values)| !values.is_empty()) {
-            calls.push(NcclCall::Send {
-                values: self.stream.read(values),
-                count: values.len(),
-                to: *to,
-            });
-        }
-        for (from, values) in receives.iter_mut().filter(|(_, values)| !values.is_empty()) {
-            calls.push(NcclCall::Receive {
-                count: values.len(),
-                values: self.stream.write(values),
-                from: *from,
-            });
-        }
-        // SAFETY: each call is for one whole buffer.
-        unsafe { self.communicate(group, &calls) }
+        self.send_and_receive(group, sends, receives)
+    }
+
+    fn start_bucket(
+        &self,
+        group: &Group,
+        collective: Collective,
+        bucket: &mut [BucketEntry],
+    ) -> Result<()> {
+        self.overlap(group, collective, bucket)
     }
 }

@@ -6,6 +6,8 @@ use std::ops::DerefMut;
 use rollgraph_device::{DType, Precision};
 use rollgraph_error::Result;
 
+use crate::cost::Cost;
+
 /// An address in a GPU's memory.
 pub type Address = u64;
 /// NCCL's unique id, by which the ranks of a new communicator find each other.
@@ -16,7 +18,16 @@ pub type HostValues = Box<dyn DerefMut<Target = [f32]> + Send + Sync>;
 /// Says whether the job has failed somewhere, so that its ranks must stop waiting for each other.
 pub type Aborted = Box<dyn Fn() -> bool + Send + Sync>;
 
-/// One GPU, with one stream: work runs in the order of the calls, and may not have run when they return.
+/// The end of some queued work. It must be waited for exactly once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Event(pub usize);
+
+/// A captured graph that can be launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GraphId(pub usize);
+
+/// One GPU. Its compute stream runs work in the order of the calls, and may not have run it when they
+/// return. A second stream runs the collectives that overlap that work.
 ///
 /// # Safety
 /// For every unsafe method, each address must lie in a block of this driver's that has not been freed,
@@ -31,7 +42,9 @@ pub trait Driver: Send + Sync {
     fn is_meta(&self) -> bool {
         false
     }
-    /// Waits for all the work so far.
+    /// Names the work that follows, until a call with `None`.
+    fn set_range(&self, _name: Option<&str>) {}
+    /// Waits for all the compute stream's work so far.
     fn synchronize(&self) -> Result<()>;
 
     /// Allocates a block of at least one byte, or returns `None` if the GPU is out of memory.
@@ -49,6 +62,10 @@ pub trait Driver: Send + Sync {
     unsafe fn upload(&self, to: Address, bytes: &[u8]) -> Result<()>;
     /// Copies to the host, and waits for the copy to finish.
     unsafe fn download(&self, from: Address, bytes: &mut [u8]) -> Result<()>;
+    /// Queues a copy of `bytes` to the host.
+    unsafe fn start_download(&self, from: Address, bytes: usize) -> Result<Event>;
+    /// Waits for that copy and for no later work, and gives its `bytes`.
+    fn finish_download(&self, event: Event, bytes: &mut [u8]) -> Result<()>;
     /// Sets `len` f32 values to zero.
     unsafe fn clear(&self, address: Address, len: usize) -> Result<()>;
 
@@ -56,6 +73,10 @@ pub trait Driver: Send + Sync {
     unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[u64]) -> Result<()>;
     /// `cublasGemmEx`.
     unsafe fn gemm(&self, gemm: Gemm) -> Result<()>;
+    /// The driver's CUDA graphs, if it can capture any.
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        None
+    }
 
     /// `ncclGetUniqueId`.
     fn unique_id(&self) -> Result<CommunicatorId>;
@@ -65,6 +86,29 @@ pub trait Driver: Send + Sync {
     fn join(&self, id: CommunicatorId, size: usize, rank: usize) -> Result<usize>;
     /// Makes `calls` as one NCCL group.
     unsafe fn communicate(&self, communicator: usize, calls: &[NcclCall]) -> Result<()>;
+    /// Makes `calls` as one NCCL group on the second stream, after the compute stream's work so far.
+    /// Nothing may use or free their blocks before [`wait_for`](Self::wait_for).
+    unsafe fn start_collectives(&self, communicator: usize, calls: &[NcclCall]) -> Result<Event>;
+    /// Makes the compute stream's later work wait for the second stream's, up to `event`.
+    unsafe fn wait_for(&self, event: Event) -> Result<()>;
+}
+
+/// CUDA graphs of a [`Driver`]'s compute stream.
+///
+/// # Safety
+/// A graph must be this driver's and not destroyed. To launch it, every block that its work was
+/// given must still be allocated.
+#[allow(clippy::missing_safety_doc)]
+pub trait Graphs {
+    /// From now on, records the stream's work and does not run it. Until the capture ends, nothing
+    /// may wait for the stream, copy between it and the host, or use the second stream.
+    fn begin_capture(&self) -> Result<()>;
+    /// Ends the capture, and makes a graph of its work.
+    fn end_capture(&self) -> Result<GraphId>;
+    /// Queues the graph's work. A dry run takes `costs`, in order, for the kernels that had none.
+    unsafe fn launch_graph(&self, graph: GraphId, costs: &[Cost]) -> Result<()>;
+    /// Frees a graph. Its queued launches still run.
+    unsafe fn destroy_graph(&self, graph: GraphId);
 }
 
 /// A kernel of `kernels/`.
@@ -105,6 +149,8 @@ pub struct Grid {
     pub threads: u32,
     /// The bytes of dynamic shared memory for each block.
     pub shared_bytes: u32,
+    /// The work of the whole launch. The dry run refuses a kernel that declares none.
+    pub cost: Option<Cost>,
 }
 
 /// `c (+)= op(a) · op(b)`, summed in f32. As always in cuBLAS, matrices are column-major.
@@ -143,16 +189,16 @@ pub struct GemmMatrix {
     pub transposed: bool,
 }
 
-/// The NCCL function of the same name, on `count` f32 values. A reduction is a sum. Where there is a
-/// `whole`, it holds `count` values for each rank.
+/// The NCCL function of the same name, which sums `count` f32 values or moves `bytes` of any dtype.
+/// Where there is a `whole`, it holds that much for each rank.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum NcclCall {
     AllReduce { values: Address, count: usize },
     Reduce { values: Address, count: usize, root: usize },
-    Broadcast { values: Address, count: usize, root: usize },
+    Broadcast { values: Address, bytes: usize, root: usize },
     ReduceScatter { whole: Address, part: Address, count: usize },
-    AllGather { whole: Address, part: Address, count: usize },
-    Send { values: Address, count: usize, to: usize },
-    Receive { values: Address, count: usize, from: usize },
+    AllGather { whole: Address, part: Address, bytes: usize },
+    Send { values: Address, bytes: usize, to: usize },
+    Receive { values: Address, bytes: usize, from: usize },
 }

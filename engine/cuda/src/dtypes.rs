@@ -7,7 +7,7 @@ use rollgraph_device::{Buffer, DType, View};
 
 use crate::stream::{Stream, Word, words};
 use crate::switches::FastKernel;
-use crate::{Address, Grid};
+use crate::{Address, Cost, Grid};
 
 /// The number of values that a thread of a wide kernel loads at once.
 pub(crate) const WIDE: usize = 8;
@@ -126,6 +126,7 @@ impl Stream {
             return;
         }
         let len = from.len();
+        let cost = Cost::bytes(from.dtype().bytes(len) + to.dtype().bytes(len));
         let to = self.range_mut(to, start..start + (from.rows() - 1) * stride + from.cols());
         if from.dtype().is_quantized() {
             // SAFETY: the last row ends within `to`.
@@ -141,6 +142,12 @@ impl Stream {
             false => (c"copy_rows", Grid::values(len)),
         };
         // SAFETY: the last row ends within `to`.
-        unsafe { self.launch(kernel, grid, &words![to, from, len, sizes[0], sizes[1], sizes[2]]) };
+        unsafe {
+            self.launch(
+                kernel,
+                grid.costing(cost),
+                &words![to, from, len, sizes[0], sizes[1], sizes[2]],
+            )
+        };
     }
 }

@@ -5,6 +5,7 @@
 
 mod attention;
 mod collectives;
+mod cost;
 mod device;
 mod driver;
 mod dtypes;
@@ -23,9 +24,10 @@ mod switches;
 mod tile_sizes;
 
 pub use attention::check_head_dim;
+pub use cost::{Cost, Math};
 pub use driver::{
-    Aborted, Address, CommunicatorId, Driver, Gemm, GemmMatrix, Grid, HostValues, Kernel, Module,
-    NcclCall,
+    Aborted, Address, CommunicatorId, Driver, Event, Gemm, GemmMatrix, GraphId, Graphs, Grid,
+    HostValues, Kernel, Module, NcclCall,
 };
 pub use gpus::Gpus;
 pub use heap::{Heap, arena_bytes};

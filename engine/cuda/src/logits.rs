@@ -5,14 +5,18 @@ use rollgraph_error::Result;
 
 use crate::gpu::Gpu;
 use crate::stream::words;
-use crate::{Address, Grid};
+use crate::{Address, Cost, Grid};
 
-/// The grid for `rows` rows of `logits`, and their width.
-fn grid(logits: &Buffer, rows: usize) -> (Grid, usize) {
+/// The grid for a kernel that goes through `rows` rows of `logits` so many `times`, and their width.
+fn grid(logits: &Buffer, rows: usize, times: usize) -> (Grid, usize) {
     let width = logits.len() / rows.max(1);
     // Tokens come back as floats.
     assert!(width * rows == logits.len() && width < 1 << 24, "shapes disagree");
-    (Grid::new([rows, 1], (width / 8).next_multiple_of(32).clamp(32, 1024), 0), width)
+    (
+        Grid::new([rows, 1], (width / 8).next_multiple_of(32).clamp(32, 1024), 0)
+            .costing(Cost::bytes(4 * logits.len() * times)),
+        width,
+    )
 }
 
 impl Gpu {
@@ -23,7 +27,7 @@ impl Gpu {
         targets: &[Option<usize>],
     ) -> Result<Vec<(Softmax, f32)>> {
         let stream = &self.stream;
-        let (grid, width) = grid(logits, targets.len());
+        let (grid, width) = grid(logits, targets.len(), 2);
         assert!(temperatures.len() == targets.len() && targets.iter().all(|at| *at < Some(width)));
         let rows = temperatures.iter().zip(targets);
         let rows = stream
@@ -40,7 +44,7 @@ impl Gpu {
 
     pub(crate) fn launch_softmax_backward(&self, logits: &mut Buffer, rows: &[LogitGradient]) {
         let stream = &self.stream;
-        let (grid, width) = grid(logits, rows.len());
+        let (grid, width) = grid(logits, rows.len(), 2);
         let rows = stream.table(rows.iter().flat_map(|row| {
             let softmax = row.softmax;
             let scale = row.temperature.recip();
@@ -100,7 +104,11 @@ impl Gpu {
         out: Address,
     ) {
         let stream = &self.stream;
-        let (grid, width) = grid(&logits, params.len());
+        let reads = |row: &SamplingParams| {
+            4 + 33 * (usize::from(row.top_k > 0) + usize::from(row.top_p < 1.0))
+        };
+        let (grid, width) =
+            grid(&logits, params.len(), params.iter().map(reads).max().unwrap_or(0));
         let mut logits = match logits.dtype() {
             DType::F32 => logits,
             _ => stream.convert(logits.view(), stream.buffer(logits.len())),

@@ -1,14 +1,20 @@
 //! A GPU's queue of work and the memory that it uses. After the first failure, nothing more is queued.
 
+mod graph;
+mod overlap;
+
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rollgraph_device::{Activation, Buffer, DType, View};
 use rollgraph_error::{Error, Result};
 
+use self::graph::Capture;
+pub(crate) use self::graph::{Graph, GraphMemory};
+use self::overlap::Overlapped;
 use crate::switches::Switches;
-use crate::{Address, Driver, Grid, Kernel};
+use crate::{Address, Cost, Driver, Grid, Kernel};
 
 /// The shared memory that the reductions of `common.cu` need.
 const SHARED_BYTES_MIN: usize = 32 * size_of::<f32>();
@@ -23,6 +29,8 @@ pub(crate) struct Stream {
     failure: OnceLock<Error>,
     used_bytes: AtomicUsize,
     peak_bytes: AtomicUsize,
+    capture: Mutex<Option<Capture>>,
+    overlapped: Mutex<Overlapped>,
 }
 
 /// A block of device memory. Its address is null if it is empty or the stream has failed.
@@ -30,6 +38,10 @@ pub(crate) struct Allocation {
     pub(crate) address: Address,
     bytes: usize,
     stream: Arc<Stream>,
+    /// The graphs' memory that the block returns to, if it was made during a capture.
+    lender: Option<Arc<GraphMemory>>,
+    /// The number of the collective that is using it on the second stream, or 0.
+    collective: AtomicU64,
 }
 
 /// The handle inside a GPU's [`Buffer`].
@@ -87,7 +99,12 @@ impl Grid {
     pub(crate) fn new(blocks: [usize; 2], threads: usize, shared_bytes: usize) -> Self {
         let narrow = |count: usize| u32::try_from(count).expect("no tensor is that large");
         let shared_bytes = narrow(shared_bytes.max(SHARED_BYTES_MIN));
-        Self { blocks: blocks.map(narrow), threads: narrow(threads), shared_bytes }
+        Self { blocks: blocks.map(narrow), threads: narrow(threads), shared_bytes, cost: None }
+    }
+
+    /// This grid, for a launch that does the work of `cost`.
+    pub(crate) fn costing(self, cost: Cost) -> Self {
+        Self { cost: Some(cost), ..self }
     }
 
     /// The grid for a kernel that shares `len` values among all its threads.
@@ -108,8 +125,17 @@ impl Grid {
 
 impl Stream {
     pub(crate) fn new(driver: Box<dyn Driver>, name: String) -> Arc<Self> {
-        let (switches, used_bytes, peak_bytes) = Default::default();
-        Arc::new(Self { driver, switches, name, failure: OnceLock::new(), used_bytes, peak_bytes })
+        let (switches, failure, used_bytes, peak_bytes, capture, overlapped) = Default::default();
+        Arc::new(Self {
+            driver,
+            switches,
+            name,
+            failure,
+            used_bytes,
+            peak_bytes,
+            capture,
+            overlapped,
+        })
     }
 
     /// Calls the driver, unless something has failed before. A failure stays.
@@ -142,6 +168,18 @@ impl Stream {
         bytes: usize,
         allocate: impl FnOnce(&dyn Driver) -> Result<Option<Address>>,
     ) -> Allocation {
+        let memory = lock(&self.capture).as_ref().map(|capture| Arc::clone(&capture.memory));
+        match memory.filter(|_| bytes > 0) {
+            Some(memory) => memory.lend(bytes, || self.new_block(bytes, allocate)),
+            None => self.new_block(bytes, allocate),
+        }
+    }
+
+    fn new_block(
+        self: &Arc<Self>,
+        bytes: usize,
+        allocate: impl FnOnce(&dyn Driver) -> Result<Option<Address>>,
+    ) -> Allocation {
         let out_of_memory = || {
             let [wanted, used] = [bytes, self.used_bytes.load(Relaxed)].map(|b| b as f64 / GIB);
             Error::run(format!("out of memory: {used:.2} GiB is in use, and {wanted:.2} GiB more is needed"))
@@ -151,7 +189,7 @@ impl Stream {
         let (address, bytes) =
             (bytes > 0).then(allocate).flatten().map_or((0, 0), |at| (at, bytes));
         self.peak_bytes.fetch_max(self.used_bytes.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        Allocation { address, bytes, stream: Arc::clone(self) }
+        Allocation::new(address, bytes, self)
     }
 
     pub(crate) fn buffer(self: &Arc<Self>, len: usize) -> Buffer {
@@ -185,7 +223,9 @@ impl Stream {
 
     pub(crate) fn handle_of<'a>(&self, buffer: &'a Buffer) -> &'a GpuBuffer {
         let own = |handle: &&GpuBuffer| std::ptr::eq(&*handle.block.stream, self);
-        buffer.handle().filter(own).expect("a GPU was given another device's buffer")
+        let handle = buffer.handle().filter(own).expect("a GPU was given another device's buffer");
+        handle.block.wait_for_collective();
+        handle
     }
 
     /// The address of the first value of a view of any dtype.
@@ -256,9 +296,19 @@ impl Stream {
     }
 }
 
+impl Allocation {
+    fn new(address: Address, bytes: usize, stream: &Arc<Stream>) -> Self {
+        let stream = Arc::clone(stream);
+        Self { address, bytes, stream, lender: None, collective: AtomicU64::new(0) }
+    }
+}
+
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.bytes > 0 {
+        self.wait_for_collective();
+        if let Some(memory) = self.lender.take() {
+            memory.take_back(Self::new(self.address, self.bytes, &self.stream));
+        } else if self.bytes > 0 {
             self.stream.used_bytes.fetch_sub(self.bytes, Relaxed);
             // SAFETY: the block is this driver's, and whatever uses it has been queued.
             unsafe { self.stream.driver.free(self.address, self.bytes) };

@@ -1,6 +1,7 @@
 //! What the model asks of a device. The model holds [`Buffer`]s, whose values it cannot touch, so the
 //! same code runs wherever they lie.
 
+mod bucket;
 mod buffer;
 mod kernel_shape;
 mod pages;
@@ -10,6 +11,7 @@ use std::borrow::Cow;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
+pub use bucket::{BucketEntry, Collective};
 pub use buffer::{Buffer, SliceMut, View};
 pub use kernel_shape::KernelShape;
 pub use pages::{PagePool, Pages};
@@ -81,6 +83,8 @@ pub trait Device: QuantizedWeights + Send + Sync {
     }
     /// The bytes of memory that the device may use, or `None` if it shares the host's.
     fn own_bytes(&self) -> Option<usize>;
+    /// Names the work that follows, until a call with `None`, for a device that times its work.
+    fn set_range(&self, _name: Option<&str>) {}
     /// Waits for all the queued work to finish.
     fn synchronize(&self) -> Result<()>;
     /// The bytes in live buffers, and the peak of the device's memory use.
@@ -251,6 +255,23 @@ pub trait Device: QuantizedWeights + Send + Sync {
         sends: &[(usize, &Buffer)],
         receives: &mut [(usize, Buffer)],
     ) -> Result<()>;
+    /// Starts a collective on each buffer of `bucket`. A device may overlap it with the work that
+    /// follows, up to the first that uses or frees one of these buffers.
+    fn start_bucket(
+        &self,
+        group: &Group,
+        collective: Collective,
+        bucket: &mut [BucketEntry],
+    ) -> Result<()> {
+        bucket.iter_mut().try_for_each(|BucketEntry { values, parts }| match collective {
+            Collective::AllReduce => {
+                let all = 0..values.len();
+                self.all_reduce(group, values, all)
+            }
+            Collective::ReduceScatter => self.reduce_scatter(group, values, parts),
+            Collective::AllGather => self.all_gather(group, values, parts),
+        })
+    }
 }
 
 impl dyn Device + '_ {

@@ -5,6 +5,7 @@
 struct cublasContext {
   CUcontext context;
   CUstream stream;
+  bool has_workspace;
 };
 
 struct Matrix {
@@ -38,7 +39,13 @@ cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
 
 cublasStatus_t cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
   handle->stream = stream;
+  handle->has_workspace = false;
   return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, size_t bytes) {
+  handle->has_workspace = (uintptr_t)workspace % 256 == 0 && stand_in_holds(handle->context, workspace, bytes);
+  return handle->has_workspace ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
 }
 
 cublasStatus_t cublasDestroy_v2(cublasHandle_t handle) {
@@ -101,6 +108,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
                             int c_leading, cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
   CUcontext context = stand_in_context();
   if (context != handle->context || handle->stream != context->stream) return CUBLAS_STATUS_NOT_INITIALIZED;
+  // cuBLAS would allocate within the graph.
+  if (context->capture && !handle->has_workspace) return CUBLAS_STATUS_NOT_SUPPORTED;
   bool is_bf16 = a_type == CUDA_R_16BF;
   if (a_type != b_type || !(is_bf16 || a_type == CUDA_R_32F)) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (c_type != CUDA_R_32F && c_type != a_type) return CUBLAS_STATUS_NOT_SUPPORTED;

@@ -8,14 +8,6 @@
 // Larger allocations start as zeros, since filling them with NaNs would take the host's memory.
 #define POISONED_BYTES_MAX (64 << 20)
 
-#define REQUIRE(condition, status) \
-  if (!(condition)) return status
-#define REQUIRE_CONTEXT() REQUIRE(stand_in_context(), CUDA_ERROR_INVALID_CONTEXT)
-#define REQUIRE_STREAM(given) \
-  REQUIRE_CONTEXT(); \
-  REQUIRE((given) && (given) == current->stream, CUDA_ERROR_INVALID_HANDLE); \
-  REQUIRE(!current->failure, current->failure)
-
 struct Allocation {
   // Null for pinned host memory.
   CUcontext context;
@@ -99,6 +91,7 @@ CUresult cuGetErrorString(CUresult status, const char** text) {
     case CUDA_ERROR_INVALID_CONTEXT: *text = "invalid device context"; break;
     case CUDA_ERROR_INVALID_HANDLE: *text = "invalid resource handle"; break;
     case CUDA_ERROR_LAUNCH_FAILED: *text = "unspecified launch failure"; break;
+    case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: *text = "operation not permitted when stream is capturing"; break;
     default: *text = NULL;
   }
   return *text ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -177,21 +170,30 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
+  REQUIRE_CONTEXT();
+  REQUIRE(flags == CU_STREAM_NON_BLOCKING && priority < 0 && !current->second_stream, CUDA_ERROR_INVALID_VALUE);
+  *stream = current->second_stream = stand_in_open_stream(current);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamDestroy_v2(CUstream stream) {
   REQUIRE_STREAM(stream);
   stand_in_close_stream(stream);
-  current->stream = NULL;
+  *(stream == current->stream ? &current->stream : &current->second_stream) = NULL;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   REQUIRE_STREAM(stream);
+  REQUIRE_NO_CAPTURE();
   stand_in_wait(stream);
   return current->failure;
 }
 
 CUresult cuStreamQuery(CUstream stream) {
   REQUIRE_STREAM(stream);
+  REQUIRE(!current->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   return stand_in_is_idle(stream) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -205,6 +207,7 @@ CUresult cuMemGetInfo_v2(size_t* free_bytes, size_t* total) {
 // `owner` is null for pinned host memory.
 static CUresult allocate(CUcontext owner, void** start, size_t bytes) {
   REQUIRE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
   REQUIRE(bytes, CUDA_ERROR_INVALID_VALUE);
   REQUIRE(!owner || bytes <= unused_bytes(owner), CUDA_ERROR_OUT_OF_MEMORY);
   wait_for_peers();
@@ -222,6 +225,7 @@ static CUresult allocate(CUcontext owner, void** start, size_t bytes) {
 // It does not wait for the GPU's own stream, so work that still uses the memory crashes.
 static CUresult release(CUcontext owner, void* start) {
   REQUIRE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
   wait_for_peers();
   pthread_mutex_lock(&lock);
   struct Allocation** link = &allocations;
@@ -256,10 +260,12 @@ static void run_copy(void* argument) {
   copy->from ? memcpy(copy->to, copy->from, copy->bytes) : memset(copy->to, 0, copy->bytes);
 }
 
-// A copy with pageable memory at its `host` end may wait for the stream, so here it does.
+// A copy with pageable memory at its `host` end may wait for the stream, so here it does. A graph
+// would read the host's memory at each launch, long after it has been reused, so here that is refused.
 static CUresult queue_copy(struct Copy copy, CUdeviceptr device, const void* host, CUstream stream) {
   REQUIRE_STREAM(stream);
   REQUIRE(stand_in_holds(current, (void*)device, copy.bytes), CUDA_ERROR_INVALID_VALUE);
+  if (host) REQUIRE_NO_CAPTURE();
   stand_in_queue(stream, run_copy, BOXED(copy));
   if (host && !stand_in_holds(NULL, host, copy.bytes)) {
     stand_in_log(current->ordinal, "copied pageable memory");

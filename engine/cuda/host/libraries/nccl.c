@@ -18,14 +18,14 @@
 #include <sys/syscall.h>
 
 #define RANKS_MAX 8
-#define CHUNK_FLOATS (1 << 14)
-#define CALLS_MAX 256
+#define CHUNK_BYTES (1 << 16)
+#define CALLS_MAX 512
 
 enum Kind { SEND, RECEIVE, ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER };
 
 // What both sides of a transfer must agree on.
 struct Label {
-  size_t kind, count, root;
+  size_t kind, bytes, root;
 };
 
 // What a communicator's ranks share. It starts as zeros.
@@ -37,14 +37,15 @@ struct World {
   struct Channel {
     atomic_bool is_full;
     struct Label label;
-    float values[CHUNK_FLOATS];
+    char values[CHUNK_BYTES];
   } channels[RANKS_MAX][RANKS_MAX];
 };
 
 struct Call {
   enum Kind kind;
-  const float* from;
-  float* to;
+  const char* from;
+  char* to;
+  // Of the call's type until it joins a group, and from then on of bytes.
   size_t count;
   // The root, or the other side.
   int rank;
@@ -52,6 +53,7 @@ struct Call {
 
 struct Group {
   ncclComm_t comm;
+  CUstream stream;
   int count;
   struct Call calls[CALLS_MAX];
 };
@@ -65,14 +67,17 @@ struct ncclComm {
   atomic_int failure;
   // A group that NCCL's own thread has yet to put in the stream.
   struct Group* unqueued;
+  // Where the last group was queued. Groups run in order, whatever their streams.
+  CUstream last_stream;
+  size_t last_position;
 };
 
-// One side of moving `count` values.
+// One side of moving `count` bytes.
 struct Transfer {
   struct Channel* channel;
   struct Label label;
-  const float* from;
-  float* to;
+  const char* from;
+  char* to;
   size_t count, moved;
 };
 
@@ -94,18 +99,18 @@ static void announce(struct World* world) {
 static bool advance(ncclComm_t comm, struct Transfer* own) {
   struct Channel* channel = own->channel;
   bool is_send = own->from, is_full = channel->is_full;
-  size_t count = own->count - own->moved < CHUNK_FLOATS ? own->count - own->moved : CHUNK_FLOATS;
+  size_t count = own->count - own->moved < CHUNK_BYTES ? own->count - own->moved : CHUNK_BYTES;
   if (!count) return !(is_send && is_full);
   if (is_send == is_full) return false;
   if (is_send) {
     channel->label = own->label;
-    memcpy(channel->values, own->from + own->moved, count * sizeof(float));
+    memcpy(channel->values, own->from + own->moved, count);
   } else if (memcmp(&channel->label, &own->label, sizeof own->label)) {
     fprintf(stderr, "NCCL's stand-in: two ranks made different calls\n");
     comm->failure = ncclInvalidUsage;
     return false;
   } else {
-    memcpy(own->to + own->moved, channel->values, count * sizeof(float));
+    memcpy(own->to + own->moved, channel->values, count);
   }
   own->moved += count;
   channel->is_full = is_send;
@@ -128,11 +133,11 @@ static void run_transfers(ncclComm_t comm, struct Transfer* transfers, int count
   }
 }
 
-static struct Transfer sending(ncclComm_t comm, int to, struct Label label, const float* values, size_t count) {
+static struct Transfer sending(ncclComm_t comm, int to, struct Label label, const char* values, size_t count) {
   return (struct Transfer){&comm->world->channels[comm->rank][to], label, values, NULL, count};
 }
 
-static struct Transfer receiving(ncclComm_t comm, int from, struct Label label, float* values, size_t count) {
+static struct Transfer receiving(ncclComm_t comm, int from, struct Label label, char* values, size_t count) {
   return (struct Transfer){&comm->world->channels[from][comm->rank], label, NULL, values, count};
 }
 
@@ -140,7 +145,7 @@ static struct Transfer receiving(ncclComm_t comm, int from, struct Label label, 
 static void run_collective(ncclComm_t comm, struct Call call) {
   size_t count = call.count;
   struct Label label = {call.kind, count, call.rank};
-  float* all = calloc(comm->size * count, sizeof *all);
+  char* all = calloc(comm->size * count, sizeof *all);
   struct Transfer transfers[2 * RANKS_MAX];
   for (int rank = 0; rank < comm->size; rank++) {
     transfers[2 * rank] = sending(comm, rank, label, call.from + (call.kind == REDUCE_SCATTER ? rank * count : 0), count);
@@ -152,7 +157,9 @@ static void run_collective(ncclComm_t comm, struct Call call) {
   } else if (call.kind == BROADCAST) {
     memcpy(call.to, all + call.rank * count, count * sizeof *all);
   } else if (call.kind != REDUCE || call.rank == comm->rank) {
-    for (size_t at = count; at < comm->size * count; at++) all[at % count] += all[at];
+    float* sums = (float*)all;
+    size_t floats = count / sizeof(float);
+    for (size_t at = floats; at < comm->size * floats; at++) sums[at % floats] += sums[at];
     memcpy(call.to, all, count * sizeof *all);
   }
   free(all);
@@ -235,10 +242,16 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
     if (is_shared) *state = refuse(ncclInvalidUsage, "Duplicate GPU detected");
   }
   if (comm->unqueued) {
-    comm->context->collectives++;
-    stand_in_queue(comm->context->stream, run_group, comm->unqueued);
+    CUstream stream = comm->unqueued->stream;
+    bool is_captured = comm->context->capture;
+    if (!is_captured && comm->last_stream && comm->last_stream != stream) stand_in_order(stream, comm->last_stream, comm->last_position);
+    stand_in_count_collective(comm->context);
+    stand_in_queue(stream, run_group, comm->unqueued);
+    comm->last_stream = stream;
+    comm->last_position = stand_in_position(stream);
+    bool is_late = stream == comm->context->second_stream && stand_in_setting("STAND_IN_LATE_SECOND_STREAM", 0);
     // The other ranks may be waiting for it, while this one's host waits for theirs.
-    stand_in_start(comm->context->stream);
+    if (!is_late && !is_captured) stand_in_start(stream);
     comm->unqueued = NULL;
   }
   return ncclSuccess;
@@ -265,16 +278,17 @@ ncclResult_t ncclGroupEnd(void) {
 
 static ncclResult_t add(struct Call call, ncclDataType_t type, ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream) {
   CUcontext context = stand_in_context();
-  if (context != comm->context || stream != context->stream) return refuse(ncclInvalidArgument, "another GPU's context or stream");
+  if (context != comm->context || !stand_in_owns(context, stream)) return refuse(ncclInvalidArgument, "another GPU's context or stream");
   if (comm->aborted || comm->unqueued || comm->world->joined < comm->size) return refuse(ncclInvalidArgument, "the communicator is not ready");
-  if (type != ncclFloat32 || reduction != ncclSum || call.rank < 0 || call.rank >= comm->size) return refuse(ncclInvalidArgument, "a bad argument");
-  size_t bytes = call.count * sizeof(float);
+  bool sums = call.kind == ALL_REDUCE || call.kind == REDUCE || call.kind == REDUCE_SCATTER;
+  if (type != (sums ? ncclFloat32 : ncclUint8) || reduction != ncclSum || call.rank < 0 || call.rank >= comm->size) return refuse(ncclInvalidArgument, "a bad argument");
+  size_t bytes = call.count *= sums ? sizeof(float) : 1;
   if ((call.from && !stand_in_holds(context, call.from, bytes * (call.kind == REDUCE_SCATTER ? comm->size : 1))) ||
       (call.to && !stand_in_holds(context, call.to, bytes * (call.kind == ALL_GATHER ? comm->size : 1)))) {
     return refuse(ncclInvalidArgument, "the values are not on this GPU");
   }
-  if (!group_depth || (group && (group->comm != comm || group->count == CALLS_MAX))) return refuse(ncclInvalidUsage, "the stand-in takes no such group");
-  if (!group) group = calloc(1, sizeof *group), group->comm = comm;
+  if (!group_depth || (group && (group->comm != comm || group->stream != stream || group->count == CALLS_MAX))) return refuse(ncclInvalidUsage, "the stand-in takes no such group");
+  if (!group) group = calloc(1, sizeof *group), group->comm = comm, group->stream = stream;
   group->calls[group->count++] = call;
   return ncclSuccess;
 }

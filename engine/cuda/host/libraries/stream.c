@@ -14,6 +14,8 @@ struct CUstream_st {
   struct Work { void (*run)(void*); void* argument; } work[DEPTH];
   // Counts of work: all so far, that which may run, and that which has.
   size_t queued, started, done;
+  // Threads that wait for only a part of the work.
+  int partial_waiters;
   bool closed;
 };
 
@@ -30,7 +32,7 @@ static void* run_work(void* argument) {
     work.run(work.argument);
     free(work.argument);
     pthread_mutex_lock(&stream->lock);
-    if (++stream->done == stream->started) pthread_cond_broadcast(&stream->changed);
+    if (++stream->done == stream->started || stream->partial_waiters) pthread_cond_broadcast(&stream->changed);
   }
   pthread_mutex_unlock(&stream->lock);
   shim_release();
@@ -44,6 +46,10 @@ CUstream stand_in_open_stream(CUcontext context) {
   pthread_cond_init(&stream->changed, NULL);
   pthread_create(&stream->thread, NULL, run_work, stream);
   return stream;
+}
+
+bool stand_in_owns(CUcontext context, CUstream stream) {
+  return stream && (stream == context->stream || stream == context->second_stream);
 }
 
 void stand_in_close_stream(CUstream stream) {
@@ -71,6 +77,38 @@ void stand_in_wait(CUstream stream) {
   pthread_mutex_unlock(&stream->lock);
 }
 
+size_t stand_in_position(CUstream stream) {
+  pthread_mutex_lock(&stream->lock);
+  size_t position = stream->queued;
+  pthread_mutex_unlock(&stream->lock);
+  return position;
+}
+
+void stand_in_wait_until(CUstream stream, size_t position) {
+  pthread_mutex_lock(&stream->lock);
+  if (stream->started < position) stream->started = position;
+  pthread_cond_broadcast(&stream->changed);
+  stream->partial_waiters++;
+  while (stream->done < position) pthread_cond_wait(&stream->changed, &stream->lock);
+  stream->partial_waiters--;
+  pthread_mutex_unlock(&stream->lock);
+}
+
+struct Order {
+  CUstream other;
+  size_t position;
+};
+
+static void run_order(void* argument) {
+  struct Order* order = argument;
+  stand_in_wait_until(order->other, order->position);
+}
+
+void stand_in_order(CUstream stream, CUstream other, size_t position) {
+  struct Order order = {other, position};
+  stand_in_queue(stream, run_order, BOXED(order));
+}
+
 static size_t backlog(CUstream stream) {
   pthread_mutex_lock(&stream->lock);
   size_t count = stream->queued - stream->done;
@@ -84,6 +122,7 @@ bool stand_in_is_idle(CUstream stream) {
 }
 
 void stand_in_queue(CUstream stream, void (*run)(void*), void* argument) {
+  if (stand_in_captures(stream, run, argument)) return;
   // One place is kept for another thread that queues at the same time.
   if (backlog(stream) >= DEPTH - 1) stand_in_wait(stream);
   pthread_mutex_lock(&stream->lock);

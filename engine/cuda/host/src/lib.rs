@@ -7,17 +7,21 @@ mod blas;
 pub mod dry_run;
 mod memory;
 mod nccl;
+mod strict;
 
+use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rollgraph_cuda::{
-    Address, CommunicatorId, Driver, Gemm, Gpus, Grid, HostValues, Kernel, Module, NcclCall,
+    Address, CommunicatorId, Driver, Event, Gemm, Gpus, Grid, HostValues, Kernel, Module, NcclCall,
 };
 use rollgraph_error::{Error, Result};
 
 use crate::memory::GuardedMemory;
 use crate::nccl::Communicator;
+use crate::strict::{StandIn, Strict};
 
 /// Stand-ins for the GPUs that `devices` names, such as `cuda:0-3`.
 pub fn gpus(devices: &str) -> Result<Gpus> {
@@ -26,20 +30,27 @@ pub fn gpus(devices: &str) -> Result<Gpus> {
 
 /// Stand-ins for the GPUs that `devices` names, with only `BYTES` of memory each.
 pub fn gpus_with<const BYTES: usize>(devices: &str) -> Result<Gpus> {
-    Ok(Gpus::parse(devices)?.with_driver(|_| {
-        Ok(Box::new(HostDriver {
-            bytes: BYTES,
-            memory: GuardedMemory::new(BYTES),
-            communicators: Mutex::default(),
-        }))
-    }))
+    Ok(Gpus::parse(devices)?.with_driver(|_| Ok(driver(BYTES))))
+}
+
+/// The driver of one stand-in with `bytes` of memory.
+pub fn driver(bytes: usize) -> Box<dyn Driver> {
+    let (communicators, events, downloads) = Default::default();
+    let memory = GuardedMemory::new(bytes);
+    Box::new(Strict::new(HostDriver { bytes, memory, communicators, events, downloads }))
 }
 
 struct HostDriver {
     bytes: usize,
     memory: GuardedMemory,
     communicators: Mutex<Vec<Arc<Communicator>>>,
+    /// The number of events so far.
+    events: AtomicUsize,
+    /// The bytes of each download that has not been waited for.
+    downloads: Mutex<HashMap<Event, Vec<u8>>>,
 }
+
+impl StandIn for HostDriver {}
 
 unsafe extern "C" {
     fn shim_launch(
@@ -105,6 +116,21 @@ impl Driver for HostDriver {
         Ok(())
     }
 
+    unsafe fn start_download(&self, from: Address, bytes: usize) -> Result<Event> {
+        let mut target = vec![0; bytes];
+        // SAFETY: the caller vouches for it.
+        unsafe { self.download(from, &mut target) }?;
+        let event = Event(self.events.fetch_add(1, Relaxed));
+        self.downloads.lock().unwrap().insert(event, target);
+        Ok(event)
+    }
+
+    fn finish_download(&self, event: Event, bytes: &mut [u8]) -> Result<()> {
+        let target = self.downloads.lock().unwrap().remove(&event);
+        bytes.copy_from_slice(&target.expect("a download is finished once"));
+        Ok(())
+    }
+
     unsafe fn clear(&self, address: Address, len: usize) -> Result<()> {
         // SAFETY: the range was checked.
         unsafe { self.memory.at::<f32>(address, len)?.write_bytes(0, len) };
@@ -112,7 +138,7 @@ impl Driver for HostDriver {
     }
 
     unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[u64]) -> Result<()> {
-        let Grid { blocks: [x, y], threads, shared_bytes } = grid;
+        let Grid { blocks: [x, y], threads, shared_bytes, .. } = grid;
         let name = kernel.name.as_ptr();
         let words = arguments.as_ptr();
         let bytes = size_of_val(arguments);
@@ -146,5 +172,15 @@ impl Driver for HostDriver {
     unsafe fn communicate(&self, communicator: usize, calls: &[NcclCall]) -> Result<()> {
         let communicator = Arc::clone(&self.communicators.lock().unwrap()[communicator]);
         communicator.run(&self.memory, calls)
+    }
+
+    unsafe fn start_collectives(&self, communicator: usize, calls: &[NcclCall]) -> Result<Event> {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.communicate(communicator, calls) }?;
+        Ok(Event(self.events.fetch_add(1, Relaxed)))
+    }
+
+    unsafe fn wait_for(&self, _: Event) -> Result<()> {
+        Ok(())
     }
 }

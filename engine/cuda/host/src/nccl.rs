@@ -28,12 +28,12 @@ struct WorldState {
     pending: BTreeMap<(usize, usize), VecDeque<PendingSend>>,
 }
 
-/// The description of a call, which both sides must agree on, and its values.
-type PendingSend = (String, Vec<f32>);
+/// The description of a call, which both sides must agree on, and its bytes.
+type PendingSend = (String, Vec<u8>);
 
 pub(crate) struct Communicator {
     world: Arc<World>,
-    size: usize,
+    pub(crate) size: usize,
     rank: usize,
 }
 
@@ -75,12 +75,12 @@ impl Communicator {
         }
     }
 
-    fn post(&self, to: usize, what: &str, values: Vec<f32>) {
+    fn post(&self, to: usize, what: &str, values: Vec<u8>) {
         let post = (what.to_owned(), values);
         self.change(|state| state.pending.entry((self.rank, to)).or_default().push_back(post));
     }
 
-    fn take(&self, from: usize, what: &str) -> Result<Vec<f32>> {
+    fn take(&self, from: usize, what: &str) -> Result<Vec<u8>> {
         let route = (from, self.rank);
         let mut state =
             self.wait(what, |s| s.pending.get(&route).is_some_and(|q| !q.is_empty()))?;
@@ -93,19 +93,46 @@ impl Communicator {
     }
 
     /// Every rank's `values`, if they all make the same call.
-    fn all_gather(&self, what: &str, values: &[f32]) -> Result<Vec<Vec<f32>>> {
+    fn all_gather(&self, what: &str, values: &[u8]) -> Result<Vec<Vec<u8>>> {
         (0..self.size).for_each(|to| self.post(to, what, values.to_vec()));
         (0..self.size).map(|from| self.take(from, what)).collect()
     }
 
-    fn sum(&self, what: &str, values: &[f32]) -> Result<Vec<f32>> {
+    /// The sum of every rank's f32 `values`.
+    fn sum(&self, what: &str, values: &[u8]) -> Result<Vec<u8>> {
         let all = self.all_gather(what, values)?;
-        Ok((0..values.len()).map(|at| all.iter().map(|values| values[at]).sum()).collect())
+        let value = |bytes: &Vec<u8>, at: usize| f32::from_ne_bytes(bytes.as_chunks().0[at]);
+        let sum = |at| all.iter().map(|bytes| value(bytes, at)).sum::<f32>().to_ne_bytes();
+        Ok((0..values.len() / size_of::<f32>()).flat_map(sum).collect())
+    }
+
+    /// The latest of the times at which this rank, and those that `calls` get values from, are
+    /// `ready` for them.
+    pub(crate) fn latest(&self, calls: &[NcclCall], ready: f64) -> Result<f64> {
+        let own = ready.to_ne_bytes();
+        let mut times = Vec::new();
+        let mut is_collective = false;
+        for call in calls {
+            match *call {
+                NcclCall::Send { to, .. } => self.post(to, "a transfer", own.to_vec()),
+                NcclCall::Receive { .. } => {}
+                _ => is_collective = true,
+            }
+        }
+        for call in calls {
+            if let NcclCall::Receive { from, .. } = *call {
+                times.push(self.take(from, "a transfer")?);
+            }
+        }
+        if is_collective {
+            times.extend(self.all_gather("a collective", &own)?);
+        }
+        Ok(times.iter().map(|time| f64::from_ne_bytes(time.as_chunks().0[0])).fold(ready, f64::max))
     }
 
     /// A rank's part may overlap the whole only if it is its own part of it.
-    fn check_in_place(&self, whole: Address, part: Address, count: usize) -> Result<()> {
-        let bytes = (count * size_of::<f32>()) as u64;
+    fn check_in_place(&self, whole: Address, part: Address, bytes: usize) -> Result<()> {
+        let bytes = bytes as u64;
         let apart = part + bytes <= whole || part >= whole + self.size as u64 * bytes;
         match apart || part == whole + self.rank as u64 * bytes {
             true => Ok(()),
@@ -115,52 +142,54 @@ impl Communicator {
 
     /// The calls between `ncclGroupStart` and `ncclGroupEnd`.
     pub(crate) fn run(&self, memory: &GuardedMemory, calls: &[NcclCall]) -> Result<()> {
-        let read = |at, len| {
+        let read = |at, bytes| {
+            let start = memory.at::<u8>(at, bytes)?;
             // SAFETY: the range was checked.
-            Ok::<_, Error>(unsafe { std::slice::from_raw_parts(memory.at(at, len)?, len) }.to_vec())
+            Ok::<_, Error>(unsafe { std::slice::from_raw_parts(start, bytes) }.to_vec())
         };
-        let write = |at, values: &[f32]| {
+        let read_f32 = |at, count| memory.at::<f32>(at, count).and_then(|_| read(at, 4 * count));
+        let write = |at, bytes: &[u8]| {
             // SAFETY: as above.
-            unsafe { memory.at::<f32>(at, values.len())?.copy_from(values.as_ptr(), values.len()) };
+            unsafe { memory.at::<u8>(at, bytes.len())?.copy_from(bytes.as_ptr(), bytes.len()) };
             Ok::<_, Error>(())
         };
         for call in calls {
-            if let NcclCall::Send { values, count, to } = *call {
-                self.post(to, &format!("a transfer of {count}"), read(values, count)?);
+            if let NcclCall::Send { values, bytes, to } = *call {
+                self.post(to, &format!("a transfer of {bytes} bytes"), read(values, bytes)?);
             }
         }
         for call in calls {
             match *call {
                 NcclCall::Send { .. } => {}
-                NcclCall::Receive { values, count, from } => {
-                    write(values, &self.take(from, &format!("a transfer of {count}"))?)?
+                NcclCall::Receive { values, bytes, from } => {
+                    write(values, &self.take(from, &format!("a transfer of {bytes} bytes"))?)?
                 }
-                NcclCall::AllReduce { values, count } => write(
-                    values,
-                    &self.sum(&format!("all-reduce of {count}"), &read(values, count)?)?,
-                )?,
+                NcclCall::AllReduce { values, count } => {
+                    let what = format!("all-reduce of {count}");
+                    write(values, &self.sum(&what, &read_f32(values, count)?)?)?
+                }
                 NcclCall::Reduce { values, count, root } => {
-                    let sum =
-                        self.sum(&format!("reduce of {count} to {root}"), &read(values, count)?)?;
+                    let what = format!("reduce of {count} to {root}");
+                    let sum = self.sum(&what, &read_f32(values, count)?)?;
                     if root == self.rank {
                         write(values, &sum)?;
                     }
                 }
-                NcclCall::Broadcast { values, count, root } => {
-                    let what = format!("broadcast of {count} from {root}");
-                    write(values, &self.all_gather(&what, &read(values, count)?)?[root])?;
+                NcclCall::Broadcast { values, bytes, root } => {
+                    let what = format!("broadcast of {bytes} bytes from {root}");
+                    write(values, &self.all_gather(&what, &read(values, bytes)?)?[root])?;
                 }
                 NcclCall::ReduceScatter { whole, part, count } => {
-                    self.check_in_place(whole, part, count)?;
+                    let bytes = 4 * count;
+                    self.check_in_place(whole, part, bytes)?;
                     let what = format!("reduce-scatter of {count}");
-                    let sum = self.sum(&what, &read(whole, count * self.size)?)?;
-                    write(part, &sum[self.rank * count..][..count])?;
+                    let sum = self.sum(&what, &read_f32(whole, count * self.size)?)?;
+                    write(part, &sum[self.rank * bytes..][..bytes])?;
                 }
-                NcclCall::AllGather { whole, part, count } => {
-                    self.check_in_place(whole, part, count)?;
-                    let all =
-                        self.all_gather(&format!("all-gather of {count}"), &read(part, count)?)?;
-                    write(whole, &all.concat())?;
+                NcclCall::AllGather { whole, part, bytes } => {
+                    self.check_in_place(whole, part, bytes)?;
+                    let what = format!("all-gather of {bytes} bytes");
+                    write(whole, &self.all_gather(&what, &read(part, bytes)?)?.concat())?;
                 }
             }
         }

@@ -14,7 +14,7 @@ use rollgraph_error::Error;
 use self::tables::{BackwardTables, DeviceTable, ForwardTables, Tables};
 use crate::stream::{Stream, lock, words};
 use crate::tile_sizes::TileSizes;
-use crate::{Grid, Kernel, Module};
+use crate::{Cost, Grid, Kernel, Math, Module};
 
 // As in `attention.cu`.
 pub(crate) const HEAD_DIM_MAX: usize = 128;
@@ -29,6 +29,16 @@ pub fn check_head_dim(head_dim: usize) -> rollgraph_error::Result<()> {
         "the model's head_dim is {head_dim}, and the GPU's attention kernels take at most {HEAD_DIM_MAX}"
     );
     Err(Error::input(cause).hint("use `--devices cpu:N` for this model"))
+}
+
+/// The pairs of a query and a key that it sees, for `tokens` from `position` on.
+fn pairs(position: usize, tokens: usize) -> usize {
+    tokens * (2 * position + tokens + 1) / 2
+}
+
+/// `cost`, with so many dot `products` for each head and each of `pairs`.
+fn with_products(cost: Cost, products: usize, pairs: usize, heads: Heads) -> Cost {
+    cost.flops(2 * products * pairs * heads.kv * heads.group * heads.dim, Math::Tf32)
 }
 
 /// A GPU's attention kernels, with the tables of their last launches.
@@ -94,17 +104,21 @@ impl AttentionKernels {
         let sums = stream.write(&mut logsumexp);
         let store = words![tables.slots.address, pages.start, k, v];
         let attend = words![tables.tiles.address, tables.pages.address, pages.start, q, out, sums];
+        let pairs = segments.iter().map(|own| pairs(own.first_position(), own.rows.len())).sum();
+        let keys: usize = segments.iter().flat_map(|own| &own.context).map(|span| span.len).sum();
+        let cost = Cost::bytes(8 * (x.q.len() + keys * heads.kv * heads.dim));
         // SAFETY: the tables name only rows of the batch and pages that are large enough for the
         // layer.
         unsafe {
             stream.launch(
                 self.kernel(heads, c"store_kv"),
-                Grid::rows(tokens, heads.kv * heads.dim),
+                Grid::rows(tokens, heads.kv * heads.dim).costing(Cost::of(&[x.k.view(); 4])),
                 &[&head_words[..], &store].concat(),
             );
             stream.launch(
                 self.kernel(heads, c"attend_forward"),
-                self.grid(heads, tables.tiles, self.tile_sizes.forward_shared_bytes(heads.dim)),
+                self.grid(heads, tables.tiles, self.tile_sizes.forward_shared_bytes(heads.dim))
+                    .costing(with_products(cost, 2, pairs, heads)),
                 &[&head_words[..], &attend].concat(),
             );
         }
@@ -147,26 +161,36 @@ impl AttentionKernels {
         let key_work = [tables.key_tiles.address, tables.readers.address];
         let shared_bytes = self.tile_sizes.backward_shared_bytes(heads.dim);
         let threads = Grid::rows(1, width).threads as usize;
+        let pairs_of = |segment| {
+            let path = SegmentNode::path_from_root(segments, segment);
+            let own = segments[segment].rows.len();
+            pairs(path.iter().map(|node| segments[*node].rows.len()).sum::<usize>() - own, own)
+        };
+        let pairs = (0..segments.len()).map(pairs_of).sum();
+        let cost = Cost::bytes(4 * (3 * x.q.len() + 4 * x.k.len()));
         // SAFETY: the tables name only rows of the batch, which every buffer has, and rows of the parts.
         unsafe {
             stream.launch(
                 self.kernel(heads, c"attend_means"),
-                Grid::warps(rows),
+                Grid::warps(rows).costing(Cost::bytes(8 * x.q.len())),
                 &words![means, y, dy, rows],
             );
             stream.launch(
                 self.kernel(heads, c"attend_queries_backward"),
-                self.grid(heads, tables.query_tiles, shared_bytes),
+                self.grid(heads, tables.query_tiles, shared_bytes)
+                    .costing(with_products(cost, 3, pairs, heads)),
                 &[&head_words[..], &query_work, &saved, &[dq]].concat(),
             );
             stream.launch(
                 self.kernel(heads, c"attend_keys_backward"),
-                self.grid(heads, tables.key_tiles, shared_bytes),
+                self.grid(heads, tables.key_tiles, shared_bytes)
+                    .costing(with_products(cost, 4, pairs, heads)),
                 &[&head_words[..], &key_work, &saved, &words![dk, dv, parts_k, parts_v]].concat(),
             );
             stream.launch(
                 self.kernel(heads, c"attend_keys_sum"),
-                Grid::new([tables.splits.rows, self.tile_sizes.kept], threads, 0),
+                Grid::new([tables.splits.rows, self.tile_sizes.kept], threads, 0)
+                    .costing(Cost::bytes(8 * tables.part_rows * width)),
                 &words![tables.splits.address, parts_k, parts_v, dk, dv, width],
             );
         }

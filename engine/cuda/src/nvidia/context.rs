@@ -82,14 +82,17 @@ impl GpuInfo {
     }
 }
 
-/// An open GPU, with the one stream that all its work goes to.
+/// An open GPU, with its two streams.
 pub(super) struct CudaContext {
     pub(super) gpu: GpuInfo,
     context: cu::CUcontext,
+    /// The compute stream.
     pub(super) stream: cu::CUstream,
+    /// The stream for the collectives that overlap the compute stream's work.
+    pub(super) second_stream: cu::CUstream,
 }
 
-// SAFETY: a context may be current on any number of threads, and any of them may use its stream.
+// SAFETY: a context may be current on any number of threads, and any of them may use its streams.
 unsafe impl Send for CudaContext {}
 // SAFETY: as above.
 unsafe impl Sync for CudaContext {}
@@ -102,11 +105,16 @@ impl CudaContext {
             |error| error.hint("see in `nvidia-smi` whether other processes have taken this GPU"),
         )?;
         OPEN_CONTEXTS.fetch_add(1, SeqCst);
-        let mut this = Self { gpu, context, stream: null_mut() };
+        let mut this = Self { gpu, context, stream: null_mut(), second_stream: null_mut() };
         this.enter()?;
         let flags = cu::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the context is current, and the call writes the handle.
-        unsafe { call!(DRIVER, cu::cuStreamCreate(&mut this.stream, flags)) }?;
+        // The higher priority lets NCCL's few blocks start while a GEMM's many are waiting.
+        let higher = -1;
+        // SAFETY: the context is current, and each call writes a handle.
+        unsafe {
+            call!(DRIVER, cu::cuStreamCreate(&mut this.stream, flags))?;
+            call!(DRIVER, cu::cuStreamCreateWithPriority(&mut this.second_stream, flags, higher))?;
+        }
         Ok(this)
     }
 
@@ -124,7 +132,7 @@ impl CudaContext {
         Ok(free)
     }
 
-    /// Waits for the stream's work.
+    /// Waits for the compute stream's work.
     pub(super) fn synchronize(&self) -> Result<()> {
         self.enter()?;
         // SAFETY: the stream is this context's.
@@ -132,7 +140,13 @@ impl CudaContext {
         DRIVER.check("the GPU's work", status)
     }
 
-    /// Whether the stream has work left.
+    pub(super) fn synchronize_second_stream(&self) -> Result<()> {
+        self.enter()?;
+        // SAFETY: the stream is this context's.
+        unsafe { call!(DRIVER, cu::cuStreamSynchronize(self.second_stream)) }
+    }
+
+    /// Whether the compute stream has work left.
     pub(super) fn is_busy(&self) -> bool {
         // SAFETY: the stream is this context's.
         let status =
@@ -145,8 +159,10 @@ impl Drop for CudaContext {
     fn drop(&mut self) {
         // SAFETY: whatever uses the stream or the context keeps this alive.
         unsafe {
-            if self.enter().is_ok() && !self.stream.is_null() {
-                let _ = call!(DRIVER, cu::cuStreamDestroy_v2(self.stream));
+            for stream in [self.second_stream, self.stream] {
+                if self.enter().is_ok() && !stream.is_null() {
+                    let _ = call!(DRIVER, cu::cuStreamDestroy_v2(stream));
+                }
             }
             let _ = call!(DRIVER, cu::cuDevicePrimaryCtxRelease_v2(self.gpu.device));
         }

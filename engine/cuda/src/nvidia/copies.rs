@@ -1,6 +1,7 @@
 //! Copies between the host and a GPU. Bytes that are not pinned go through a pinned staging buffer, so
 //! that uploading a kernel's tables never waits for the stream.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys as cu;
@@ -8,10 +9,11 @@ use rollgraph_error::Result;
 
 use super::apis::DRIVER;
 use super::context::CudaContext;
+use super::events;
 use super::ffi::call;
 use super::pinned::PinnedPool;
 use crate::stream::lock;
-use crate::{Address, HostValues};
+use crate::{Address, Event, HostValues};
 
 const STAGING_BYTES: usize = 16 << 20;
 const STAGING_ALIGNMENT: usize = 64;
@@ -20,6 +22,8 @@ pub(super) struct Copies {
     context: Arc<CudaContext>,
     pub(super) pinned: Arc<PinnedPool>,
     staging: Mutex<Staging>,
+    /// Where each download that has not been waited for is going.
+    downloads: Mutex<HashMap<Event, HostValues>>,
 }
 
 struct Staging {
@@ -33,7 +37,7 @@ impl Copies {
         let pinned = PinnedPool::new(context);
         let values = pinned.take(STAGING_BYTES / size_of::<f32>())?;
         let staging = Mutex::new(Staging { values, used_bytes: 0 });
-        Ok(Self { context: Arc::clone(context), pinned, staging })
+        Ok(Self { context: Arc::clone(context), pinned, staging, downloads: Mutex::default() })
     }
 
     /// Waits for the stream, which frees the staging buffer.
@@ -99,6 +103,33 @@ impl Copies {
             chunk.copy_from_slice(staged);
             staging.used_bytes = 0;
         }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Driver::start_download`](crate::Driver::start_download), with the context current.
+    pub(super) unsafe fn start_download(&self, from: Address, bytes: usize) -> Result<Event> {
+        let stream = self.context.stream;
+        // Few lengths, so that the pool seldom has to pin more.
+        let mut target = self.pinned.take(bytes.div_ceil(size_of::<f32>()).next_power_of_two())?;
+        // SAFETY: the caller vouches for the source, and the target is kept until the copy is done.
+        let event = unsafe {
+            call!(
+                DRIVER,
+                cu::cuMemcpyDtoHAsync_v2(target.as_mut_ptr().cast(), from, bytes, stream)
+            )?;
+            events::record(stream)?
+        };
+        lock(&self.downloads).insert(event, target);
+        Ok(event)
+    }
+
+    /// Ends a download, with the context current.
+    pub(super) fn finish_download(&self, event: Event, bytes: &mut [u8]) -> Result<()> {
+        let target = lock(&self.downloads).remove(&event).expect("a download is finished once");
+        // SAFETY: the event is that of a download, which no longer has it.
+        unsafe { events::synchronize(event) }?;
+        bytes.copy_from_slice(&bytemuck::cast_slice(&target)[..bytes.len()]);
         Ok(())
     }
 }

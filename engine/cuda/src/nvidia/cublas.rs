@@ -2,21 +2,26 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::cublas::sys as blas;
+use cudarc::driver::sys as cu;
 use rollgraph_device::{DType, Precision};
 use rollgraph_error::Result;
 
-use super::apis::CUBLAS;
+use super::apis::{CUBLAS, DRIVER};
 use super::context::CudaContext;
 use super::ffi::call;
 use crate::stream::lock;
-use crate::{Gemm, GemmMatrix};
+use crate::{Address, Gemm, GemmMatrix};
+
+/// The workspace that cuBLAS's manual advises for an H100.
+const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub(super) struct Cublas {
     context: Arc<CudaContext>,
     handle: Mutex<blas::cublasHandle_t>,
+    workspace: OnceLock<Address>,
 }
 
 // SAFETY: a handle works on any thread whose current context is its own.
@@ -30,10 +35,30 @@ impl Cublas {
         let mut handle = null_mut();
         // SAFETY: the context is current, and the call writes the handle.
         unsafe { call!(CUBLAS, blas::cublasCreate_v2(&mut handle)) }?;
-        let this = Self { context: Arc::clone(context), handle: Mutex::new(handle) };
+        let this = Self {
+            context: Arc::clone(context),
+            handle: Mutex::new(handle),
+            workspace: OnceLock::new(),
+        };
         // SAFETY: the stream is of the handle's context.
         unsafe { call!(CUBLAS, blas::cublasSetStream_v2(handle, context.stream.cast())) }?;
         Ok(this)
+    }
+
+    /// Gives cuBLAS a workspace, from the memory outside the arena. Without one, it would add
+    /// allocations to the graphs that it is captured in.
+    pub(super) fn give_workspace(&self) -> Result<()> {
+        self.context.enter()?;
+        let mut address = 0;
+        // SAFETY: the first call writes the address of that many bytes, which outlast the handle.
+        unsafe {
+            call!(DRIVER, cu::cuMemAlloc_v2(&mut address, WORKSPACE_BYTES))?;
+            let workspace = *self.workspace.get_or_init(|| address) as *mut c_void;
+            call!(
+                CUBLAS,
+                blas::cublasSetWorkspace_v2(*lock(&self.handle), workspace, WORKSPACE_BYTES)
+            )
+        }
     }
 
     /// # Safety
@@ -86,6 +111,10 @@ impl Drop for Cublas {
         if self.context.enter().is_ok() {
             // SAFETY: nothing uses the handle again.
             let _ = unsafe { call!(CUBLAS, blas::cublasDestroy_v2(*lock(&self.handle))) };
+            if let Some(workspace) = self.workspace.get() {
+                // SAFETY: the GPU's work is done, and the handle is gone.
+                let _ = unsafe { call!(DRIVER, cu::cuMemFree_v2(*workspace)) };
+            }
         }
     }
 }

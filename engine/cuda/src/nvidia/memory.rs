@@ -46,6 +46,10 @@ impl DeviceMemory {
         Ok(this)
     }
 
+    pub(super) fn has_arena(&self) -> bool {
+        self.arena.is_some()
+    }
+
     pub(super) fn allocate(&self, bytes: usize) -> Result<Option<Address>> {
         match &self.arena {
             Some((_, heap)) => Ok(lock(heap).allocate(bytes)),

@@ -5,7 +5,9 @@ mod apis;
 mod context;
 mod copies;
 mod cublas;
+mod events;
 mod ffi;
+mod graphs;
 mod library;
 mod memory;
 mod modules;
@@ -31,7 +33,8 @@ use self::memory::DeviceMemory;
 use self::modules::Modules;
 use self::watchdog::Communicators;
 use crate::{
-    Aborted, Address, CommunicatorId, Driver, Gemm, Grid, HostValues, Kernel, NcclCall, arena_bytes,
+    Aborted, Address, CommunicatorId, Driver, Event, Gemm, Graphs, Grid, HostValues, Kernel,
+    NcclCall, arena_bytes,
 };
 
 /// An estimate of what a context, cuBLAS's handle and the kernels take before the arena is made.
@@ -67,7 +70,7 @@ pub(crate) fn open(ordinal: usize, limit_bytes: Option<usize>) -> Result<Box<dyn
     let gpu = GpuInfo::find(ordinal)?;
     let open = || {
         let context = Arc::new(CudaContext::open(gpu)?);
-        Ok(Nvidia {
+        let driver = Nvidia {
             communicators: Communicators::new(&context)?,
             cublas: Cublas::new(&context)?,
             modules: Modules::new(&context)?,
@@ -75,7 +78,8 @@ pub(crate) fn open(ordinal: usize, limit_bytes: Option<usize>) -> Result<Box<dyn
             // Last, so that it takes only what the others leave.
             memory: DeviceMemory::take(&context, limit_bytes)?,
             context,
-        })
+        };
+        driver.cublas.give_workspace().map(|()| driver)
     };
     let driver: Result<Nvidia> = open();
     Ok(Box::new(driver.map_err(|error| error.context(format!("cuda:{ordinal}")))?))
@@ -141,6 +145,15 @@ impl Driver for Nvidia {
         self.with_context(|| unsafe { self.copies.download(from, bytes) })
     }
 
+    unsafe fn start_download(&self, from: Address, bytes: usize) -> Result<Event> {
+        // SAFETY: the caller vouches for the range.
+        self.with_context(|| unsafe { self.copies.start_download(from, bytes) })
+    }
+
+    fn finish_download(&self, event: Event, bytes: &mut [u8]) -> Result<()> {
+        self.with_context(|| self.copies.finish_download(event, bytes))
+    }
+
     unsafe fn clear(&self, address: Address, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         self.with_context(|| unsafe {
@@ -158,6 +171,11 @@ impl Driver for Nvidia {
         self.with_context(|| unsafe { self.cublas.gemm(gemm) })
     }
 
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        // Without an arena, allocating and freeing call the driver, which a capture does not allow.
+        self.memory.has_arena().then_some(self)
+    }
+
     fn unique_id(&self) -> Result<CommunicatorId> {
         self.with_context(nccl::unique_id)
     }
@@ -171,8 +189,24 @@ impl Driver for Nvidia {
     }
 
     unsafe fn communicate(&self, communicator: usize, calls: &[NcclCall]) -> Result<()> {
+        let stream = self.context.stream;
         // SAFETY: the caller vouches for the calls.
-        self.with_context(|| unsafe { self.communicators.communicate(communicator, calls) })
+        self.with_context(|| unsafe { self.communicators.communicate(communicator, calls, stream) })
+    }
+
+    unsafe fn start_collectives(&self, communicator: usize, calls: &[NcclCall]) -> Result<Event> {
+        let second = self.context.second_stream;
+        // SAFETY: the caller vouches for the calls, and both streams are the context's.
+        self.with_context(|| unsafe {
+            events::wait_in(second, events::record(self.context.stream)?)?;
+            self.communicators.communicate(communicator, calls, second)?;
+            events::record(second)
+        })
+    }
+
+    unsafe fn wait_for(&self, event: Event) -> Result<()> {
+        // SAFETY: the caller vouches for the event.
+        self.with_context(|| unsafe { events::wait_in(self.context.stream, event) })
     }
 }
 
@@ -181,5 +215,6 @@ impl Drop for Nvidia {
         // First, because that ends a collective that waits for a rank that has failed.
         self.communicators.close();
         let _ = self.context.synchronize();
+        let _ = self.context.synchronize_second_stream();
     }
 }

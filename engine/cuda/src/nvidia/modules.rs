@@ -84,7 +84,7 @@ impl Modules {
         grid: Grid,
         arguments: &[u64],
     ) -> Result<()> {
-        let Grid { blocks: [x, y], threads, shared_bytes } = grid;
+        let Grid { blocks: [x, y], threads, shared_bytes, .. } = grid;
         let function = self.function(kernel, shared_bytes)?;
         let mut parameters = [arguments.as_ptr().cast_mut().cast::<c_void>()];
         // SAFETY: the caller vouches for the one parameter, which CUDA copies before it returns.

@@ -135,7 +135,7 @@ impl Communicator {
     /// # Safety
     /// The call's values and the stream must be those of the communicator's GPU.
     unsafe fn queue_one(&self, call: NcclCall, stream: CUstream) -> Result<()> {
-        use nccl::ncclDataType_t::ncclFloat32 as F32;
+        use nccl::ncclDataType_t::{ncclFloat32 as F32, ncclUint8 as BYTE};
         use nccl::ncclRedOp_t::ncclSum as SUM;
         let at = |address: Address| address as *mut c_void;
         let stream = stream.cast();
@@ -160,13 +160,13 @@ impl Communicator {
                         stream
                     )
                 ),
-                NcclCall::Broadcast { values, count, root } => status!(
+                NcclCall::Broadcast { values, bytes, root } => status!(
                     NCCL,
                     nccl::ncclBroadcast(
                         at(values),
                         at(values),
-                        count,
-                        F32,
+                        bytes,
+                        BYTE,
                         root as c_int,
                         comm,
                         stream
@@ -176,19 +176,22 @@ impl Communicator {
                     NCCL,
                     nccl::ncclReduceScatter(at(whole), at(part), count, F32, SUM, comm, stream)
                 ),
-                NcclCall::AllGather { whole, part, count } => {
+                NcclCall::AllGather { whole, part, bytes } => {
                     status!(
                         NCCL,
-                        nccl::ncclAllGather(at(part), at(whole), count, F32, comm, stream)
+                        nccl::ncclAllGather(at(part), at(whole), bytes, BYTE, comm, stream)
                     )
                 }
-                NcclCall::Send { values, count, to } => {
-                    status!(NCCL, nccl::ncclSend(at(values), count, F32, to as c_int, comm, stream))
-                }
-                NcclCall::Receive { values, count, from } => {
+                NcclCall::Send { values, bytes, to } => {
                     status!(
                         NCCL,
-                        nccl::ncclRecv(at(values), count, F32, from as c_int, comm, stream)
+                        nccl::ncclSend(at(values), bytes, BYTE, to as c_int, comm, stream)
+                    )
+                }
+                NcclCall::Receive { values, bytes, from } => {
+                    status!(
+                        NCCL,
+                        nccl::ncclRecv(at(values), bytes, BYTE, from as c_int, comm, stream)
                     )
                 }
             }

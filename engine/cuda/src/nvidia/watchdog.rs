@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use cudarc::driver::sys::CUstream;
 use rollgraph_device::STACK_BYTES;
 use rollgraph_error::{Error, Result, say};
 
@@ -98,12 +99,18 @@ impl Communicators {
     }
 
     /// # Safety
-    /// As for [`Driver::communicate`](crate::Driver::communicate), with the context current.
-    pub(super) unsafe fn communicate(&self, number: usize, calls: &[NcclCall]) -> Result<()> {
+    /// As for [`Driver::communicate`](crate::Driver::communicate), with the context current. The stream
+    /// must be one of its own.
+    pub(super) unsafe fn communicate(
+        &self,
+        number: usize,
+        calls: &[NcclCall],
+        stream: CUstream,
+    ) -> Result<()> {
         let mut all = lock(&self.all);
         self.check()?;
-        // SAFETY: the caller vouches for the calls, and the stream is this context's.
-        let queued = unsafe { all[number].queue(calls, self.context.stream) };
+        // SAFETY: the caller vouches for the calls and the stream.
+        let queued = unsafe { all[number].queue(calls, stream) };
         let ready = queued.and_then(|()| self.wait_until_ready(&all[number]));
         ready.map_err(|error| self.abort(&mut all, error))
     }

@@ -118,9 +118,11 @@ impl Worker {
                 self.agree_on_memory_budgets()?;
             }
             Command::Run { node, pass, action, batch, senders } => {
+                self.env.device.set_range(Some(&self.env.job.plan.nodes[node].checked.name));
                 output = self.run(node, action, pass, batch, &senders)?
             }
             Command::Reshard { copy, version } => {
+                self.env.device.set_range(Some("weight sync"));
                 let bytes = self.reshard(copy, version)?;
                 output.stats.push(("reshard/bytes".into(), Stat::Sum(bytes as f64)));
             }
@@ -154,6 +156,7 @@ impl Worker {
         // A GPU queues its kernels, so only after this wait is the command done and any failure
         // known.
         self.env.device.synchronize()?;
+        self.env.device.set_range(None);
         Ok(output)
     }
 
