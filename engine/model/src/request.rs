@@ -35,7 +35,7 @@ pub struct Sampling<'a> {
     /// a node). A prompt's responses always start together.
     pub max_responses: usize,
     /// The number of tokens in a pass beyond which no further prompt joins it (vLLM's
-    /// `max_num_batched_tokens`).
+    /// `max_num_batched_tokens`). A longer prompt is prefilled in chunks.
     pub max_batch_tokens: usize,
     /// The KV cache's memory budget on a rank. Beyond it, the newest responses are preempted.
     pub kv_cache_bytes: usize,

@@ -1,6 +1,7 @@
 //! Continuous batching, one forward pass at a time: waiting prompts join the batch as finished
 //! responses are taken.
 
+mod chunks;
 mod prefix_cache;
 mod requests;
 mod schedule;
@@ -15,6 +16,7 @@ use rollgraph_device::{PAGE_TOKENS, PageSpan, SamplingParams, mix};
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Footprint};
 
+use self::chunks::PartialPrompt;
 use self::prefix_cache::PrefixCache;
 pub use self::requests::Progress;
 use self::requests::RequestSettings;
@@ -65,6 +67,8 @@ struct MicroBatchSlot {
     /// The number of responses that have started and have not been taken.
     started: usize,
     in_flight: Option<InFlightPass>,
+    /// The prompt that is being prefilled in chunks.
+    partial: Option<PartialPrompt>,
 }
 
 /// A pass that is still in the pipeline.
@@ -252,7 +256,7 @@ impl Decoder {
         let Policy { mesh, version, .. } = *policy;
         let slot = self.next_slot;
         self.trim_prefix_cache(slot, version);
-        let ScheduledPass { batch, sampled_for } = self.schedule(slot, version)?;
+        let ScheduledPass { batch, sampled_for, .. } = self.schedule(slot, version)?;
         if mesh.any_in_lockstep(!batch.ids.is_empty())? {
             let mut sampled = Vec::new();
             let mut top = TopLogprobs::new(&self.sequences, &sampled_for);

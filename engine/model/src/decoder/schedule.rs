@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rollgraph_device::PAGE_TOKENS;
 use rollgraph_error::{Error, Result};
 
+use super::chunks::chunk_tokens;
 use super::seen::SeenTokens;
 use super::{CachedPrompt, CachedSequence, Decoder, RunningSequence, WaitingRequest};
 use crate::batch::{Batch, PrefixHash};
@@ -22,15 +23,17 @@ pub(super) struct ScheduledPass {
     /// For each output row, the response that samples from it: none after a prefill chunk that more
     /// will follow.
     pub(super) sampled_for: Vec<Option<usize>>,
+    /// Whether it has a chunk of a prompt that a later pass will continue.
+    pub(super) has_chunk: bool,
 }
 
 impl ScheduledPass {
     /// Whether some sequence has more than one token in this pass.
-    fn has_prefill(&self) -> bool {
+    pub(super) fn has_prefill(&self) -> bool {
         self.batch.ids.len() > self.batch.outputs.len()
     }
 
-    fn add_output(&mut self, row: usize, response: Option<usize>) {
+    pub(super) fn add_output(&mut self, row: usize, response: Option<usize>) {
         self.batch.outputs.push(row);
         self.sampled_for.push(response);
     }
@@ -42,6 +45,7 @@ impl Decoder {
         let mut running = self.slots[slot].running.iter();
         running.clone().any(|seq_id| self.sequences[seq_id].cached.is_some())
             || running.next().is_some_and(|oldest| self.can_restore(*oldest))
+            || self.slots[slot].partial.is_some()
             || self.can_start_next(slot)
     }
 
@@ -55,20 +59,27 @@ impl Decoder {
             if sequence.cached.is_none() {
                 may_restore = may_restore
                     && self.can_restore(seq_id)
-                    && self.fits_token_budget(&pass, sequence.prompt.len());
+                    && self.fits_token_budget(&pass, slot, &sequence.prompt)
+                    && self.restore(seq_id, version, &mut pass);
                 if !may_restore {
                     continue;
                 }
-                self.restore(seq_id, version, &mut pass);
             }
             self.schedule_tokens(seq_id, &mut pass);
         }
         while self.can_start_next(slot)
-            && self.fits_token_budget(&pass, self.slots[slot].waiting[0].prompt.len())
-            && let Some(next) = self.slots[slot].waiting.pop_front()
+            && self.fits_token_budget(&pass, slot, &self.slots[slot].waiting[0].prompt)
         {
-            self.check_fits_alone(next.prompt.len(), 0)?;
-            self.start(next, slot, version, &mut pass);
+            let prompt = Arc::clone(&self.slots[slot].waiting[0].prompt);
+            self.check_fits_alone(prompt.len(), 0)?;
+            if let Some(prefix) = self.prefill_chunk(&prompt, slot, version, &mut pass)
+                && let Some(next) = self.slots[slot].waiting.pop_front()
+            {
+                self.start(next, prefix, slot, &mut pass);
+            }
+        }
+        if !pass.has_chunk {
+            self.drop_partial_prompt(slot);
         }
         Ok(pass)
     }
@@ -106,18 +117,17 @@ impl Decoder {
         ))
     }
 
-    /// Whether to admit work that takes `pages`. Each cached response is left a page to grow into,
-    /// so that the newcomer is not preempted at once.
-    fn has_pages_for(&self, pages: usize) -> bool {
+    /// Whether to admit to `slot` work that takes `pages`, with any that its partial prompt has. Each
+    /// cached response is left a page to grow into, so that the newcomer is not preempted at once,
+    /// and each other partial prompt all that it lacks.
+    fn has_pages_for(&self, slot: usize, pages: usize) -> bool {
         let cached_sequences =
             self.sequences.values().filter(|sequence| sequence.cached.is_some()).count();
-        cached_sequences == 0 || pages + cached_sequences <= self.free_pages()
-    }
-
-    /// Whether a prompt of `tokens` may join `pass`. A prompt is not cut into chunks, so a pass
-    /// that only decodes takes one of any length.
-    fn fits_token_budget(&self, pass: &ScheduledPass, tokens: usize) -> bool {
-        pass.batch.ids.len() + tokens <= self.sampling.max_batch_tokens || !pass.has_prefill()
+        let partial = |slot: usize| self.slots[slot].partial.as_ref();
+        let others = (0..self.slots.len()).filter(|other| *other != slot).filter_map(partial);
+        let promised = cached_sequences + others.map(|other| other.pages_to_come()).sum::<usize>();
+        let held = partial(slot).map_or(0, |own| own.pages());
+        promised == 0 || pages + promised <= self.free_pages() + held
     }
 
     /// Whether a request waits in `slot` and may start. No request overtakes a preempted response.
@@ -129,21 +139,20 @@ impl Decoder {
             (started + responses) * self.slots.len() <= self.sampling.max_responses;
         let mut running = self.slots.iter().flat_map(|slot| &slot.running);
         (started == 0 || is_below_limit)
-            && self.has_pages_for(next.prompt.len().div_ceil(PAGE_TOKENS) + responses)
+            && self.has_pages_for(slot, next.prompt.len().div_ceil(PAGE_TOKENS) + responses)
             && running.all(|seq_id| self.sequences[seq_id].cached.is_some())
     }
 
-    /// Adds a request's prefill to `pass`. All its responses sample their first token from the
-    /// prompt's last row.
+    /// Starts a request whose prompt's last row ends `pass` and is in `prefix`. All its responses
+    /// sample their first token from that row.
     fn start(
         &mut self,
         request: WaitingRequest,
+        prefix: Arc<CachedPrompt>,
         slot: usize,
-        version: u64,
         pass: &mut ScheduledPass,
     ) {
         let WaitingRequest { prompt, keys, first_response, prior_tokens, settings } = request;
-        let prefix = self.prefill(&prompt, version, &mut pass.batch);
         let last_row = pass.batch.ids.len() - 1;
         let positions_left = self.max_positions.saturating_sub(prompt.len());
         let siblings = first_response..first_response + keys.len();
@@ -171,8 +180,14 @@ impl Decoder {
     }
 
     /// Adds a prompt to `batch`, less the longest prefix that it shares with a cached prompt
-    /// (prefix caching).
-    fn prefill(&mut self, ids: &Arc<[u32]>, version: u64, batch: &mut Batch) -> Arc<CachedPrompt> {
+    /// (prefix caching). If the batch has `room` for only a chunk, the result ends with that.
+    pub(super) fn prefill(
+        &mut self,
+        ids: &[u32],
+        room: usize,
+        version: u64,
+        batch: &mut Batch,
+    ) -> Arc<CachedPrompt> {
         // The last token needs a row for its logits.
         let common = |other: &[u32]| {
             ids[..ids.len() - 1].iter().zip(other).take_while(|(own, other)| own == other).count()
@@ -182,11 +197,14 @@ impl Decoder {
             (prefix.version == version).then(|| (common(&sequence.prompt), prefix))
         });
         let finished = self.prefix_cache.nearest(ids);
+        let partial = self.slots.iter().filter_map(|slot| Some(slot.partial.as_ref()?.prefilled()));
+        let finished = finished.chain(partial.filter(|(_, prefix)| prefix.version == version));
         let candidates = candidates.chain(finished.map(|(other, prefix)| (common(other), prefix)));
         let (shared, mut spans) = match candidates.max_by_key(|(common, _)| *common) {
             Some((common, prefix)) => (common, first_tokens(&prefix.spans, common)),
             None => (0, Vec::new()),
         };
+        let ids = &ids[..shared + chunk_tokens(ids.len() - shared, room)];
         self.cache.retain(&spans);
         spans.extend(self.cache.pages_for(ids.len() - shared));
         let rows = batch.push(PrefixHash::of(&ids[..shared]), &ids[shared..], spans.clone());
@@ -205,18 +223,20 @@ impl Decoder {
         let RunningSequence { prompt, response, .. } = &self.sequences[&seq_id];
         let prompt_tokens = if self.prefix_of_sibling(seq_id).is_some() { 0 } else { prompt.len() };
         let pages = prompt_tokens.div_ceil(PAGE_TOKENS) + response.ids.len().div_ceil(PAGE_TOKENS);
-        self.has_pages_for(pages + 1)
+        self.has_pages_for(self.sequences[&seq_id].slot, pages + 1)
     }
 
-    /// Gives a preempted response its prompt's KV cache back.
+    /// Gives a preempted response its prompt's KV cache back, unless that takes further chunks.
     /// [`schedule_tokens`](Self::schedule_tokens) then recomputes its own tokens.
-    fn restore(&mut self, seq_id: usize, version: u64, pass: &mut ScheduledPass) {
+    fn restore(&mut self, seq_id: usize, version: u64, pass: &mut ScheduledPass) -> bool {
         let prompt = Arc::clone(&self.sequences[&seq_id].prompt);
         let prefix = match self.prefix_of_sibling(seq_id) {
-            Some(prefix) => Arc::clone(prefix),
-            None => self.prefill(&prompt, version, &mut pass.batch),
+            Some(prefix) => Some(Arc::clone(prefix)),
+            None => self.prefill_chunk(&prompt, self.sequences[&seq_id].slot, version, pass),
         };
+        let Some(prefix) = prefix else { return false };
         self.sequence_mut(seq_id).cached = Some(CachedSequence::after(prefix));
+        true
     }
 
     /// Adds a response's uncached tokens to `pass`, or the first chunk of them. A response for
@@ -232,6 +252,10 @@ impl Decoder {
         let fresh = cached.tokens..response.ids.len().min(cached.tokens.saturating_add(chunk));
         let pages = pages_to_extend(&cached.spans, fresh.len());
         while pages > self.free_pages() {
+            // A partial prompt goes first, unless it may be the one that this pass extends.
+            if !pass.has_chunk && (0..self.slots.len()).any(|slot| self.drop_partial_prompt(slot)) {
+                continue;
+            }
             let victim = self.victim(seq_id);
             self.preempt(victim);
             if victim == seq_id {
