@@ -13,12 +13,15 @@ pub(crate) struct KernelsArgs {
     /// Write the built-in files here, to edit and then name in ROLLGRAPH_KERNELS
     #[arg(long, value_name = "DIR", conflicts_with = "head_dim")]
     out: Option<PathBuf>,
-    /// Print the attention kernels for this head_dim [default: print all the others]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=128))]
-    head_dim: Option<u8>,
+    /// Print the plain attention kernels for this head_dim [default: print all the others]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
+    head_dim: Option<u16>,
     /// Print the attention kernels as they are compiled for `--precision f32`
     #[arg(long, requires = "head_dim")]
     exact: bool,
+    /// Print the fast attention kernels, which are for bf16
+    #[arg(long, requires = "head_dim", conflicts_with = "exact")]
+    fast: bool,
 }
 
 pub(crate) fn kernels(arguments: &KernelsArgs) -> Result<()> {
@@ -28,6 +31,7 @@ pub(crate) fn kernels(arguments: &KernelsArgs) -> Result<()> {
         return print(&format!("kernels: {}\n", folder.display()));
     }
     let module = match arguments.head_dim {
+        Some(head_dim) if arguments.fast => Module::FlashAttention { head_dim: head_dim.into() },
         Some(head_dim) => Module::Attention { head_dim: head_dim.into(), exact: arguments.exact },
         None => Module::General,
     };

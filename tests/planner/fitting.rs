@@ -110,10 +110,10 @@ fn too_little_memory_is_refused_before_any_weights_load_and_the_advice_is_true()
 #[test]
 fn heads_too_large_for_the_gpu_kernels_are_refused_before_any_weights_load() {
     let model = model();
-    let config = r#"{"model_type": "gemma3_text", "num_hidden_layers": 2, "hidden_size": 64}"#;
+    let config = r#"{"model_type": "gemma3_text", "num_hidden_layers": 2, "head_dim": 640}"#;
     fs::write(model.path().join("config.json"), config).unwrap();
     let (status, _, stderr) = rollgraph(model.path(), &format!("check {TASK} --devices cuda:0"));
-    assert!(status == 2 && stderr.contains("head_dim is 256"), "{stderr}");
+    assert!(status == 2 && stderr.contains("head_dim is 640"), "{stderr}");
 }
 
 #[test]

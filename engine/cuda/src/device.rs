@@ -435,11 +435,7 @@ impl Device for Gpu {
         pages: Pages,
         sinks: Option<View>,
     ) -> AttentionOutput {
-        if sinks.is_some() || heads.scale.is_some() || heads.soft_cap.is_some() {
-            let cause = "the GPU's attention kernels take no sinks, soft cap or scale";
-            self.stream.fail(rollgraph_error::Error::input(cause));
-        }
-        self.attention.forward(heads, segments, x, pages)
+        self.attention.forward(heads, segments, x, pages, sinks)
     }
 
     fn attend_backward(
@@ -449,9 +445,9 @@ impl Device for Gpu {
         x: Qkv<&Buffer>,
         y: AttentionOutput<&Buffer>,
         dy: &Buffer,
-        _: Option<Sinks>,
+        sinks: Option<Sinks>,
     ) -> Qkv<Buffer> {
-        self.attention.backward(heads, segments, x, y, dy)
+        self.attention.backward(heads, segments, x, y, dy, sinks)
     }
 
     fn softmax(

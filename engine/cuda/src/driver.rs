@@ -131,12 +131,18 @@ impl From<&'static CStr> for Kernel {
 pub enum Module {
     /// All the kernels but attention's.
     General,
-    /// The kernels of `attention.cu`, compiled for one model.
+    /// The plain attention kernels of `attention.cu`, compiled for one model.
     Attention {
         /// The number of values in a head: `DIM` in the source.
         head_dim: usize,
-        /// Whether to match f32's precision with three TF32 multiplications: `EXACT` in the source.
+        /// Whether values are stored in f32, whose precision three TF32 multiplications then match:
+        /// `EXACT` in the source. Otherwise they are stored in bf16.
         exact: bool,
+    },
+    /// The fast attention kernels of `flash_*.cu`, in bf16, compiled for one model.
+    FlashAttention {
+        /// The number of values in a head: a multiple of 8, up to 256.
+        head_dim: usize,
     },
 }
 

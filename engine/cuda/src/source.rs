@@ -9,7 +9,7 @@ use rollgraph_device::mix;
 use rollgraph_error::{Error, Result, warn};
 
 use crate::Module;
-use crate::attention::HEAD_DIM_MAX;
+use crate::attention::suits_flash;
 use crate::tile_sizes::{self, TileSizes};
 
 /// The environment variable that names a folder of edited kernels.
@@ -20,14 +20,18 @@ const VERSION_FILE: &str = "version.txt";
 const REWRITE: &str =
     "write the kernels to a new folder with `rollgraph kernels --out DIR`, and edit those";
 
-const BUILT_IN: [(&str, &str); 7] = [
+const BUILT_IN: [(&str, &str); 11] = [
     ("gpu.h", include_str!("../kernels/gpu.h")),
     ("common.cu", include_str!("../kernels/common.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
     ("layer.cu", include_str!("../kernels/layer.cu")),
     ("logits.cu", include_str!("../kernels/logits.cu")),
     ("quantized.cu", include_str!("../kernels/quantized.cu")),
+    ("attention_common.cu", include_str!("../kernels/attention_common.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
+    ("flash_tiles.cu", include_str!("../kernels/flash_tiles.cu")),
+    ("flash_forward.cu", include_str!("../kernels/flash_forward.cu")),
+    ("flash_backward.cu", include_str!("../kernels/flash_backward.cu")),
 ];
 
 /// The kernel sources and tile sizes that this process compiles.
@@ -69,8 +73,8 @@ impl Kernels {
             let sizes = self.tile_sizes;
             let variable = tile_sizes::VARIABLE;
             if sizes != TileSizes::default() {
-                let kib = sizes.backward_shared_bytes(HEAD_DIM_MAX).div_ceil(1024);
-                warn!("attention's tiles are {sizes} ({variable}), and take up to {kib} KiB of shared memory");
+                let kib = sizes.shared_bytes_max().div_ceil(1024);
+                warn!("attention's tiles are {sizes} ({variable}) in the plain kernels, and take up to {kib} KiB of shared memory");
             }
         });
     }
@@ -81,7 +85,7 @@ impl Kernels {
                 (String::new(), &["rows.cu", "layer.cu", "logits.cu", "quantized.cu"][..])
             }
             Module::Attention { head_dim, exact } => {
-                let TileSizes { kept, streamed } = self.tile_sizes;
+                let TileSizes { kept, streamed } = self.tile_sizes.for_head(head_dim);
                 let values = [
                     ("DIM", head_dim),
                     ("EXACT", exact.into()),
@@ -89,8 +93,13 @@ impl Kernels {
                     ("STREAMED", streamed),
                 ];
                 let defines = values.map(|(name, value)| format!("#define {name} {value}\n"));
-                (defines.concat(), &["attention.cu"][..])
+                (defines.concat(), &["attention_common.cu", "attention.cu"][..])
             }
+            Module::FlashAttention { head_dim } => (
+                format!("#define DIM {head_dim}\n#define EXACT 0\n"),
+                &["attention_common.cu", "flash_tiles.cu", "flash_forward.cu", "flash_backward.cu"]
+                    [..],
+            ),
         };
         for ((name, _), contents) in BUILT_IN.iter().zip(&self.texts) {
             if ["gpu.h", "common.cu"].contains(name) || own.contains(name) {
@@ -104,6 +113,12 @@ impl Kernels {
 
 /// The whole text of `module`, as NVRTC gets it.
 pub fn source(module: Module) -> Result<CString> {
+    if let Module::FlashAttention { head_dim } = module
+        && !suits_flash(head_dim)
+    {
+        let cause = format!("the fast attention kernels take no head_dim of {head_dim}");
+        return Err(Error::input(cause).hint("use a multiple of 8, up to 256"));
+    }
     CString::new(Kernels::chosen()?.text(module)).map_err(|_| {
         Error::input(format!("a file of {VARIABLE} has a zero byte")).hint("save it as UTF-8")
     })

@@ -10,6 +10,10 @@ use rollgraph_error::{Error, Result};
 pub(crate) enum FastKernel {
     /// Copies and sums.
     Rows,
+    /// Attention in bf16, forward and backward.
+    Attention,
+    /// Attention that splits the keys of decoded tokens. It is off whenever the one above is.
+    DecodeAttention,
 }
 
 /// The choices among one GPU's kernels.

@@ -1,11 +1,13 @@
-//! The sizes of attention's tiles, on which the host and `attention.cu` must agree.
+//! The sizes of attention's tiles, on which the host and the kernels must agree.
 
 use std::fmt::{self, Display};
 
 use rollgraph_error::{Error, Result};
 
-/// The environment variable that sets the tile sizes.
+/// The environment variable that sets the plain kernels' tile sizes.
 pub(crate) const VARIABLE: &str = "ROLLGRAPH_ATTENTION_TILES";
+/// The widest head to which chosen sizes apply.
+const CHOSEN_HEAD_DIM_MAX: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TileSizes {
@@ -38,23 +40,25 @@ impl TileSizes {
         })
     }
 
-    pub(crate) fn threads(self) -> usize {
-        self.kept / 16 * 32
+    /// These sizes, or for a wide head the largest that fit in every GPU's shared memory.
+    pub(crate) fn for_head(self, head_dim: usize) -> Self {
+        if head_dim <= CHOSEN_HEAD_DIM_MAX {
+            self
+        } else if head_dim <= 256 {
+            Self { kept: 32, streamed: 16 }
+        } else {
+            Self { kept: 16, streamed: 8 }
+        }
     }
 
-    /// The forward kernel's shared memory: for kept queries, and streamed keys and values.
-    pub(crate) fn forward_shared_bytes(self, head_dim: usize) -> usize {
-        (self.kept + 2 * self.streamed) * row_bytes(head_dim)
-    }
-
-    /// The backward kernels' shared memory: for two kept tiles and two streamed ones.
-    pub(crate) fn backward_shared_bytes(self, head_dim: usize) -> usize {
-        2 * (self.kept + self.streamed) * row_bytes(head_dim)
+    /// The most shared memory that these sizes take: for two kept tiles and two streamed ones.
+    pub(crate) fn shared_bytes_max(self) -> usize {
+        2 * (self.kept + self.streamed) * plain_pitch_bytes(CHOSEN_HEAD_DIM_MAX)
     }
 }
 
 /// The bytes between rows in shared memory: `PITCH` in `attention.cu`.
-fn row_bytes(head_dim: usize) -> usize {
+pub(crate) fn plain_pitch_bytes(head_dim: usize) -> usize {
     (head_dim.next_multiple_of(8) + 4) * size_of::<f32>()
 }
 

@@ -177,11 +177,6 @@ pub trait Device: QuantizedWeights + Send + Sync {
     /// for each token. `sign` is 1, or −1 for the backward pass.
     fn rotate(&self, x: &mut Buffer, angles: View, head_dim: usize, sign: f32);
 
-    /// A short-lived buffer with arbitrary contents, of the dtype in which the device caches keys and
-    /// values.
-    fn kv_scratch(&self, len: usize) -> Buffer {
-        self.scratch(len)
-    }
     /// Stores the batch's keys and values in `pages`, and attends from its queries to their context.
     /// `sinks` are as in [`Sinks`].
     fn attend(

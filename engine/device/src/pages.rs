@@ -144,7 +144,7 @@ impl PagePool {
 
     fn add_slab(&mut self, device: &dyn Device, slots: usize) {
         let slab = self.slabs.last_key_value().map_or(0, |(last, _)| last + 1);
-        let values = device.kv_scratch(slots * self.page_len);
+        let values = device.scratch_of(slots * self.page_len, device.storage_dtype());
         self.slabs.insert(slab, Slab { values, pages: vec![None; slots], used_slots: 0 });
         self.free.extend((0..slots).map(|slot| Place { slab, slot }));
     }

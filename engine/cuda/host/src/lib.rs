@@ -65,6 +65,13 @@ unsafe extern "C" {
         bytes: usize,
     ) -> *const c_char;
     safe fn shim_release();
+    safe fn shim_take_bank_conflicts() -> u64;
+}
+
+/// The extra passes over shared memory that bank conflicts have cost the `ldmatrix` instructions of the
+/// kernels that this thread has launched, since it last asked.
+pub fn take_bank_conflicts() -> u64 {
+    shim_take_bank_conflicts()
 }
 
 struct Coroutines;
@@ -144,6 +151,7 @@ impl Driver for HostDriver {
         let bytes = size_of_val(arguments);
         let (dim, exact) = match kernel.module {
             Module::Attention { head_dim, exact } => (head_dim as c_int, exact.into()),
+            Module::FlashAttention { head_dim } => (head_dim as c_int, 0),
             Module::General => (0, 0),
         };
         // SAFETY: the caller vouches for the arguments, and the shim answers with a literal or null.

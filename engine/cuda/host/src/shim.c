@@ -24,7 +24,8 @@ struct Kernel {
   const char* name;
   void (*run)(const void*);
   size_t argument_bytes;
-  unsigned threads;
+  // The most threads in a block, which may depend on DIM.
+  unsigned (*threads)(void);
 };
 
 enum State { READY, WAITING, DONE };
@@ -41,7 +42,7 @@ struct Thread {
   void* stack;
   enum State state;
   // What it shows the rest of its warp. A lane can be one exchange ahead of another, hence two.
-  unsigned shown[2][6], exchanges;
+  unsigned shown[2], exchanges;
   // The operands of the warp-wide instruction at which it waits.
   void* result;
   const void* operands[2];
@@ -71,13 +72,13 @@ static __thread const char* fault;
 
 // The tile sizes, which are compile-time constants on a GPU. The back end reads the same
 // environment variable, and refuses a bad value before any launch.
-static int KEPT = 64, STREAMED = 32;
+static int kept_chosen = 64, streamed_chosen = 32;
+#define KEPT (DIM <= 128 ? kept_chosen : DIM <= 256 ? 32 : 16)
+#define STREAMED (DIM <= 128 ? streamed_chosen : DIM <= 256 ? 16 : 8)
 
-// This runs before the kernels are registered, since their numbers of threads depend on the tile
-// sizes.
-__attribute__((constructor(101))) static void read_tile_sizes(void) {
+__attribute__((constructor)) static void read_tile_sizes(void) {
   const char* sizes = getenv("ROLLGRAPH_ATTENTION_TILES");
-  if (sizes) sscanf(sizes, "%dx%d", &KEPT, &STREAMED);
+  if (sizes) sscanf(sizes, "%dx%d", &kept_chosen, &streamed_chosen);
 }
 
 static __attribute__((noinline)) void yield(void) {
@@ -93,13 +94,13 @@ static void barrier(unsigned* arrived, unsigned first, unsigned count) {
   yield();
 }
 
-// Shows `words` to the warp. Returns which of each lane's two sets holds what it showed.
-static unsigned show(const unsigned* words, size_t count) {
+// Shows `word` to the warp. Returns which of each lane's two places holds what it showed.
+static unsigned show(unsigned word) {
   struct Thread* own = &threads[threadIdx.x];
-  unsigned set = own->exchanges++ % 2;
-  memcpy(own->shown[set], words, count * sizeof *words);
+  unsigned place = own->exchanges++ % 2;
+  own->shown[place] = word;
   barrier(&at_warp_barrier[threadIdx.x / 32], threadIdx.x / 32 * 32, 32);
-  return set;
+  return place;
 }
 
 // What `../../kernels/gpu.h` and CUDA itself provide.
@@ -111,8 +112,9 @@ static unsigned show(const unsigned* words, size_t count) {
   struct name##_arguments { __VA_ARGS__ }; \
   static void name(const struct name##_arguments a); \
   static void name##_run(const void* a) { name(*(const struct name##_arguments*)a); } \
+  static unsigned name##_threads(void) { return threads; } \
   __attribute__((constructor)) static void name##_register(void) { \
-    kernels[kernel_count++] = (struct Kernel){#name, name##_run, sizeof(struct name##_arguments), threads}; \
+    kernels[kernel_count++] = (struct Kernel){#name, name##_run, sizeof(struct name##_arguments), name##_threads}; \
   } \
   static void name(const struct name##_arguments a)
 
@@ -120,6 +122,8 @@ DEVICE unsigned __float_as_uint(float x) { return (union { float x; unsigned bit
 
 DEVICE float __uint_as_float(unsigned bits) { return (union { float x; unsigned bits; }){.bits = bits}.x; }
 
+#define __fmul_rn(x, y) ((x) * (y))
+#define __fdividef(x, y) ((x) / (y))
 #define cospi(x) cos(M_PI * (x))
 #define sinpi(x) sin(M_PI * (x))
 
@@ -129,26 +133,12 @@ DEVICE void __syncthreads(void) { barrier(&at_block_barrier, 0, blockDim.x); }
 
 static float __shfl_xor_sync(unsigned mask, float x, int step) {
   if (mask != 0xffffffffu) abort();
-  unsigned bits = __float_as_uint(x), set = show(&bits, 1);
-  return __uint_as_float(threads[threadIdx.x ^ step].shown[set][0]);
+  unsigned place = show(__float_as_uint(x));
+  return __uint_as_float(threads[threadIdx.x ^ step].shown[place]);
 }
 
 // To nearest, ties away from zero.
 DEVICE unsigned to_tf32(float x) { return isnan(x) ? 0x7fffe000u : (__float_as_uint(x) + 0x1000u) & ~0x1fffu; }
-
-// Which lane and register holds each element is from the PTX manual's section on mma.m16n8k8.
-static void mma(float c[4], const unsigned a[4], const unsigned b[2]) {
-  unsigned words[6] = {a[0], a[1], a[2], a[3], b[0], b[1]}, set = show(words, 6), lane = threadIdx.x % 32;
-  const struct Thread* warp = &threads[threadIdx.x - lane];
-  for (unsigned e = 0; e < 4; e++) {
-    unsigned row = lane / 4 + 8 * (e / 2), col = 2 * (lane % 4) + e % 2;
-    for (unsigned k = 0; k < 8; k++) {
-      unsigned left = warp[row % 8 * 4 + k % 4].shown[set][row / 8 + 2 * (k / 4)];
-      unsigned right = warp[col * 4 + k % 4].shown[set][4 + k / 4];
-      c[e] += __uint_as_float(left & ~0x1fffu) * __uint_as_float(right & ~0x1fffu);
-    }
-  }
-}
 
 #include "shim_instructions.h"
 
@@ -158,7 +148,11 @@ static void mma(float c[4], const unsigned a[4], const unsigned b[2]) {
 #include "layer.cu"
 #include "logits.cu"
 #include "quantized.cu"
+#include "attention_common.cu"
 #include "attention.cu"
+#include "flash_tiles.cu"
+#include "flash_forward.cu"
+#include "flash_backward.cu"
 #include "shim_probes.h"
 
 static void live(void) {
@@ -222,10 +216,11 @@ void shim_release(void) {
 const char* shim_launch(const char* name, int head_dim, int exact, unsigned blocks_x, unsigned blocks_y,
                         unsigned block_threads, unsigned shared_bytes, const void* words, size_t bytes) {
   for (running = kernels; running->name && strcmp(running->name, name);) running++;
+  DIM = head_dim, EXACT = exact;
   if (!running->name) return "there is no such kernel";
   if (bytes != running->argument_bytes) return "it takes another number of arguments";
   if (!blocks_x || blocks_x >> 31 || !blocks_y || blocks_y > 65535) return "no GPU takes that grid";
-  if (!block_threads || block_threads % 32 || block_threads > running->threads) return "it cannot have that many threads";
+  if (!block_threads || block_threads % 32 || block_threads > running->threads()) return "it cannot have that many threads";
   if (shared_bytes > SHARED_BYTES_MAX) return "not every GPU has that much shared memory";
   if (!threads) {
     threads = calloc(THREADS_MAX, sizeof *threads);
@@ -235,7 +230,7 @@ const char* shim_launch(const char* name, int head_dim, int exact, unsigned bloc
     if (!threads[i].stack) start(i);
   }
   gridDim = (struct Index){blocks_x, blocks_y}, blockDim = (struct Index){block_threads, 1}, arguments = words;
-  DIM = head_dim, EXACT = exact, shared_bytes_given = shared_bytes, fault = NULL;
+  shared_bytes_given = shared_bytes, fault = NULL;
   for (blockIdx.y = 0; blockIdx.y < blocks_y; blockIdx.y++) {
     for (blockIdx.x = 0; blockIdx.x < blocks_x; blockIdx.x++) {
       // Whatever is read before it is written is a NaN.

@@ -1,5 +1,5 @@
-// The part of `shim.c` that stands in for the bf16, wide and asynchronous instructions of
-// `../../kernels/gpu.h`. Each refuses the addresses that a GPU would.
+// The part of `shim.c` that stands in for the tensor cores and the wide and asynchronous
+// instructions of `../../kernels/gpu.h`. Each refuses the addresses that a GPU would.
 
 typedef unsigned short bf16;
 struct Words4 { unsigned w[4]; };
@@ -65,13 +65,16 @@ static void wait_for_copies(void) {
 // lane gives the first two digits, the value gives the others, and each digit has a stride.
 struct FragmentLayout { int shape[5], stride[5]; };
 
-enum { MMA_A, MMA_B, MMA_C, LDMATRIX, LDMATRIX_TRANSPOSED, FRAGMENT_KINDS };
+enum { MMA_A, MMA_B, MMA_C, TF32_A, TF32_B, LDMATRIX, LDMATRIX_TRANSPOSED, FRAGMENT_KINDS };
 
 static const struct FragmentLayout FRAGMENT_LAYOUTS[FRAGMENT_KINDS] = {
     // CuTe's SM80_16x8x16_F32BF16BF16F32_TN, to the elements m + 16k, n + 8k and m + 16n.
     [MMA_A] = {{4, 8, 2, 2, 2}, {32, 1, 16, 8, 128}},
     [MMA_B] = {{4, 8, 2, 2, 1}, {16, 1, 8, 64, 0}},
     [MMA_C] = {{4, 8, 2, 2, 1}, {32, 1, 16, 8, 0}},
+    // CuTe's SM80_16x8x8_F32TF32TF32F32_TN, likewise.
+    [TF32_A] = {{4, 8, 2, 2, 1}, {16, 1, 8, 64, 0}},
+    [TF32_B] = {{4, 8, 2, 1, 1}, {8, 1, 32, 0, 0}},
     // The destinations of CuTe's SM75_U32x4_LDSM_N and SM75_U16x8_LDSM_T, counted in 16 bits. Element
     // `8r + c` is column `c` of the row that lane `r` points to.
     [LDMATRIX] = {{32, 1, 2, 4, 1}, {2, 0, 1, 64, 0}},
@@ -103,25 +106,43 @@ static void as_warp(void (*instruction)(const struct Thread*), void* result, con
   barrier(&at_warp_barrier[warp], 32 * warp, 32);
 }
 
-static void warp_mma_bf16(const struct Thread* warp) {
-  float a[16 * 16], b[8 * 16], c[16 * 8];
+// Adds to the warp's results the product of `a` (16 x depth) and `b` (depth x 8).
+static inline void accumulate(const struct Thread* warp, const float* a, const float* b, int depth) {
+  float c[16 * 8];
   for (int lane = 0; lane < 32; lane++) {
-    const bf16 *own_a = warp[lane].operands[0], *own_b = warp[lane].operands[1];
-    const float* own_c = warp[lane].result;
-    for (int i = 0; i < 8; i++) a[fragment_elements[MMA_A][lane][i]] = __uint_as_float((unsigned)own_a[i] << 16);
-    for (int i = 0; i < 4; i++) b[fragment_elements[MMA_B][lane][i]] = __uint_as_float((unsigned)own_b[i] << 16);
-    for (int i = 0; i < 4; i++) c[fragment_elements[MMA_C][lane][i]] = own_c[i];
+    for (int i = 0; i < 4; i++) c[fragment_elements[MMA_C][lane][i]] = ((const float*)warp[lane].result)[i];
   }
-  for (int k = 0; k < 16; k++) {
+  for (int k = 0; k < depth; k++) {
     for (int n = 0; n < 8; n++) {
       for (int m = 0; m < 16; m++) c[m + 16 * n] += a[m + 16 * k] * b[n + 8 * k];
     }
   }
   for (int lane = 0; lane < 32; lane++) {
-    float* own_c = warp[lane].result;
-    for (int i = 0; i < 4; i++) own_c[i] = c[fragment_elements[MMA_C][lane][i]];
+    for (int i = 0; i < 4; i++) ((float*)warp[lane].result)[i] = c[fragment_elements[MMA_C][lane][i]];
   }
 }
+
+static void warp_mma_tf32(const struct Thread* warp) {
+  float a[16 * 8], b[8 * 8];
+  for (int lane = 0; lane < 32; lane++) {
+    const unsigned *own_a = warp[lane].operands[0], *own_b = warp[lane].operands[1];
+    for (int i = 0; i < 4; i++) a[fragment_elements[TF32_A][lane][i]] = __uint_as_float(own_a[i] & ~0x1fffu);
+    for (int i = 0; i < 2; i++) b[fragment_elements[TF32_B][lane][i]] = __uint_as_float(own_b[i] & ~0x1fffu);
+  }
+  accumulate(warp, a, b, 8);
+}
+
+static void warp_mma_bf16(const struct Thread* warp) {
+  float a[16 * 16], b[8 * 16];
+  for (int lane = 0; lane < 32; lane++) {
+    const bf16 *own_a = warp[lane].operands[0], *own_b = warp[lane].operands[1];
+    for (int i = 0; i < 8; i++) a[fragment_elements[MMA_A][lane][i]] = __uint_as_float((unsigned)own_a[i] << 16);
+    for (int i = 0; i < 4; i++) b[fragment_elements[MMA_B][lane][i]] = __uint_as_float((unsigned)own_b[i] << 16);
+  }
+  accumulate(warp, a, b, 16);
+}
+
+DEVICE void mma(float c[4], const unsigned a[4], const unsigned b[2]) { as_warp(warp_mma_tf32, c, a, b); }
 
 DEVICE void mma_bf16(float c[4], const unsigned a[4], const unsigned b[2]) { as_warp(warp_mma_bf16, c, a, b); }
 

@@ -1,148 +1,213 @@
-//! The tables of tiles and pages that the attention kernels read, uploaded once for all layers.
+//! The tables of tiles and pages that the attention kernels read, built and uploaded once for all the
+//! layers of a pass.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use rollgraph_device::{Heads, Segment, SegmentNode};
+use rollgraph_device::{DType, PagePool, Segment, SegmentNode};
 
-use super::work::{BackwardWork, ForwardWork};
-use crate::Address;
-use crate::stream::{Allocation, Stream};
-use crate::tile_sizes::TileSizes;
+use super::decode_work::DecodeWork;
+use super::key_work::KeyWork;
+use super::query_work::{PagedBatch, Queries, Span, Tile, backward_cost, forward_cost, tiles_of};
+use super::tiling::Tiling;
+use crate::stream::{Allocation, Stream, lock, words};
+use crate::{Address, Cost};
 
-/// The tables of the last pass in each direction, with what they were made from. Every layer of a
-/// pass needs the same tables, and a backward pass with activation checkpointing needs both kinds
-/// in turn.
-#[derive(Default)]
-pub(super) struct Tables {
-    pub(super) forward: Option<ForwardTables>,
-    pub(super) backward: Option<BackwardTables>,
-}
-
-pub(super) struct ForwardTables {
-    segments: Vec<Segment>,
-    page_addresses: Vec<Option<Address>>,
-    group: usize,
-    pub(super) tiles: DeviceTable,
-    pub(super) pages: DeviceTable,
-    pub(super) slots: DeviceTable,
-    _allocation: Allocation,
-}
-
-pub(super) struct BackwardTables {
-    segments: Vec<SegmentNode>,
-    kv_and_group: [usize; 2],
-    pub(super) query_tiles: DeviceTable,
-    pub(super) seen: DeviceTable,
-    pub(super) key_tiles: DeviceTable,
-    pub(super) readers: DeviceTable,
-    pub(super) splits: DeviceTable,
-    pub(super) part_rows: usize,
-    _allocation: Allocation,
-}
-
-/// A table on the device.
-#[derive(Clone, Copy)]
-pub(super) struct DeviceTable {
-    pub(super) address: Address,
-    pub(super) rows: usize,
-}
+/// The words of `struct ForwardTables` in the kernels.
+const HEADER_WORDS: usize = 9;
 
 /// Tables that are uploaded as one allocation.
 #[derive(Default)]
 struct Upload(Vec<u64>);
 
 impl Upload {
-    /// Adds a table. Until the upload, its address counts from the start of the allocation.
-    fn add<const N: usize>(&mut self, rows: &[[u64; N]]) -> DeviceTable {
-        let address = size_of_val(&self.0[..]) as Address;
-        self.0.extend(rows.as_flattened());
-        DeviceTable { address, rows: rows.len() }
+    /// Adds a table, and returns its offset in bytes.
+    fn add<const N: usize>(&mut self, rows: impl IntoIterator<Item = [u64; N]>) -> Address {
+        let offset = size_of_val(&self.0[..]) as Address;
+        self.0.extend(rows.into_iter().flatten());
+        offset
     }
 
-    /// Uploads the `tables` that were added. Their addresses are valid while the allocation lives.
+    /// Uploads the tables at `offsets`. Their addresses are valid while the allocation lives.
     fn finish<const N: usize>(
         self,
         stream: &Arc<Stream>,
-        tables: [DeviceTable; N],
-    ) -> ([DeviceTable; N], Allocation) {
+        offsets: [Address; N],
+    ) -> ([Address; N], Allocation) {
         let allocation = stream.table(self.0);
-        (
-            tables
-                .map(|table| DeviceTable { address: allocation.address + table.address, ..table }),
-            allocation,
-        )
+        (offsets.map(|offset| allocation.address + offset), allocation)
     }
+}
+
+/// Each row's position, in the order of the rows.
+fn positions<'a>(sequences: impl Iterator<Item = &'a Queries>, rows: usize) -> Vec<[u64; 1]> {
+    let mut positions = vec![[0]; rows];
+    for queries in sequences {
+        for (row, position) in queries.rows.clone().zip(queries.position()..) {
+            positions[row] = words![position];
+        }
+    }
+    positions
+}
+
+/// The costs of a forward pass's kernels.
+#[derive(Clone, Copy)]
+pub(super) struct ForwardCosts {
+    pub(super) whole: Cost,
+    pub(super) split: Cost,
+    pub(super) merge: Cost,
+}
+
+/// The tables of a forward pass, or of a run of decode passes.
+pub(super) struct ForwardTables {
+    pub(super) tiling: Tiling,
+    /// The addresses of the tables. It stays where it is when they are replaced, and so do the
+    /// costs, since a CUDA graph may hold both.
+    pub(super) header: Allocation,
+    pub(super) costs: Arc<Mutex<ForwardCosts>>,
+    /// Each row's position in the last pass.
+    pub(super) positions: Address,
+    pub(super) rows: usize,
+    /// The number of tiles that take all of their queries' keys.
+    pub(super) whole_tiles: usize,
+    /// The number of tokens whose keys are split.
+    pub(super) split_tokens: usize,
+    /// The tables, and the memory for partial results.
+    allocations: Vec<Allocation>,
 }
 
 impl ForwardTables {
-    pub(super) fn new(
-        stream: &Arc<Stream>,
-        sizes: TileSizes,
-        segments: &[Segment],
-        page_addresses: Vec<Option<Address>>,
-        group: usize,
-    ) -> Self {
-        let ForwardWork { queries, slots } =
-            ForwardWork::new(segments, &page_addresses, group, sizes);
-        let mut upload = Upload::default();
-        let tables = [upload.add(&queries.tiles), upload.add(&queries.ranges), upload.add(&slots)];
-        let ([tiles, pages, slots], _allocation) = upload.finish(stream, tables);
+    /// Tables of no rows.
+    pub(super) fn new(stream: &Arc<Stream>, tiling: Tiling) -> Self {
+        let none = Cost::bytes(0);
         Self {
-            segments: segments.to_vec(),
-            page_addresses,
-            group,
-            tiles,
-            pages,
-            slots,
-            _allocation,
+            tiling,
+            header: stream.block(HEADER_WORDS * size_of::<u64>()),
+            costs: Arc::new(Mutex::new(ForwardCosts { whole: none, split: none, merge: none })),
+            positions: 0,
+            rows: 0,
+            whole_tiles: 0,
+            split_tokens: 0,
+            allocations: Vec::new(),
         }
     }
 
-    pub(super) fn are_for(
-        &self,
-        segments: &[Segment],
-        page_addresses: &[Option<Address>],
-        group: usize,
-    ) -> bool {
-        self.group == group && self.page_addresses == page_addresses && self.segments == segments
+    /// Replaces the tables by those of `batch`.
+    pub(super) fn load(&mut self, stream: &Arc<Stream>, batch: &PagedBatch) {
+        let tiling = self.tiling;
+        let tiles = tiles_of(tiling, &batch.whole, &batch.spans, tiling.forward.kept);
+        let decode = DecodeWork::new(tiling, &batch.split, &batch.spans);
+        self.rows = batch.slots.len();
+        self.whole_tiles = tiles.len();
+        self.split_tokens = batch.split.len();
+        *lock(&self.costs) = ForwardCosts {
+            whole: forward_cost(tiling, &tiles),
+            split: decode.cost(tiling),
+            merge: decode.merge_cost(tiling),
+        };
+
+        let mut upload = Upload::default();
+        let offsets = [
+            upload.add(batch.spans.iter().map(Span::words)),
+            upload.add(batch.slots.iter().copied()),
+            upload.add(tiles.iter().map(Tile::words)),
+            upload.add(decode.tiles.iter().map(Tile::words)),
+            upload.add(decode.merges.iter().copied()),
+            upload.add(decode.part_rows.iter().copied()),
+            upload.add(positions(batch.whole.iter().chain(&batch.split), self.rows)),
+        ];
+        self.allocations.clear();
+        let ([spans, slots, tiles, decode_tiles, merges, part_rows, positions], tables) =
+            upload.finish(stream, offsets);
+        let part_queries = decode.part_rows.len() * tiling.kv * tiling.group;
+        let [parts, log2_sums] =
+            [tiling.dim, 1].map(|cols| stream.block(DType::F32.bytes(part_queries * cols)));
+        let count = decode.tiles.len();
+        let header: [u64; HEADER_WORDS] =
+            words![spans, slots, tiles, decode_tiles, count, merges, part_rows, parts, log2_sums];
+        // SAFETY: the block was made for these bytes, which are not pinned.
+        stream.queue(|driver| unsafe {
+            driver.upload(self.header.address, bytemuck::cast_slice(&header))
+        });
+        self.positions = positions;
+        self.allocations = vec![tables, parts, log2_sums];
     }
 }
 
+/// The forward tables that a [`PagePool`] keeps, for each kind of heads that its layers have.
+#[derive(Default)]
+pub(super) struct PoolTables {
+    /// The segments of the last pass, and the pool's version in it.
+    pub(super) segments: Vec<Segment>,
+    pub(super) version: u64,
+    pub(super) of_pass: Vec<ForwardTables>,
+    pub(super) of_decode_run: Vec<ForwardTables>,
+}
+
+impl PoolTables {
+    pub(super) fn of(pool: &mut PagePool) -> &mut Self {
+        let tables = pool.tables().get_or_insert_with(|| Box::new(Self::default()));
+        tables.downcast_mut().expect("a pool serves one device")
+    }
+}
+
+/// The tables of a backward pass.
+pub(super) struct BackwardTables {
+    pub(super) tiling: Tiling,
+    /// The arguments of the kernel for the queries' gradients: tiles, spans and positions.
+    pub(super) queries: [Address; 3],
+    pub(super) query_tiles: usize,
+    pub(super) query_cost: Cost,
+    /// The arguments of the kernel for the keys' gradients: tiles and spans.
+    pub(super) keys: [Address; 2],
+    pub(super) splits: Address,
+    pub(super) key_work: KeyWork,
+    _allocation: Allocation,
+}
+
 impl BackwardTables {
-    pub(super) fn new(
-        stream: &Arc<Stream>,
-        sizes: TileSizes,
-        segments: &[SegmentNode],
-        heads: Heads,
-    ) -> Self {
-        let BackwardWork { queries, keys } = BackwardWork::new(segments, heads, sizes);
+    pub(super) fn new(stream: &Arc<Stream>, tiling: Tiling, tree: &[SegmentNode]) -> Self {
+        let mut segments = Vec::<Span>::new();
+        let mut descendants = vec![Vec::new(); tree.len()];
+        let mut seen = Vec::new();
+        let mut sequences = Vec::new();
+        let mut covered = 0;
+        for (index, SegmentNode { parent, rows }) in tree.iter().enumerate() {
+            assert_eq!(rows.start, covered, "segments cover the batch in order");
+            covered = rows.end;
+            let position = parent.map_or(0, |parent| segments[parent].end());
+            let own = Span { at: rows.start as u64, position, tokens: rows.len() };
+            segments.push(own);
+            let path = SegmentNode::path_from_root(tree, index);
+            let first = seen.len();
+            seen.extend(path.iter().map(|segment| segments[*segment]));
+            sequences.push(Queries::new(tiling, rows.clone(), &seen, first..seen.len(), 0));
+            for ancestor in &path[..path.len() - 1] {
+                descendants[*ancestor].push(own);
+            }
+        }
+        let tiles = tiles_of(tiling, &sequences, &seen, tiling.backward.kept);
+        let key_work = KeyWork::new(tiling, &segments, &descendants);
+
         let mut upload = Upload::default();
-        let tables = [
-            upload.add(&queries.tiles),
-            upload.add(&queries.ranges),
-            upload.add(&keys.tiles),
-            upload.add(&keys.ranges),
-            upload.add(&keys.splits),
+        let offsets = [
+            upload.add(tiles.iter().map(Tile::words)),
+            upload.add(seen.iter().map(Span::words)),
+            upload.add(positions(sequences.iter(), covered)),
+            upload.add(key_work.tiles.iter().copied()),
+            upload.add(key_work.readers.iter().map(Span::words)),
+            upload.add(key_work.splits.iter().copied()),
         ];
-        let ([query_tiles, seen, key_tiles, readers, splits], _allocation) =
-            upload.finish(stream, tables);
-        let segments = segments.to_vec();
-        let kv_and_group = [heads.kv, heads.group];
-        let part_rows = keys.part_rows;
+        let ([query_tiles, seen, positions, key_tiles, readers, splits], _allocation) =
+            upload.finish(stream, offsets);
         Self {
-            segments,
-            kv_and_group,
-            query_tiles,
-            seen,
-            key_tiles,
-            readers,
+            tiling,
+            queries: [query_tiles, seen, positions],
+            query_tiles: tiles.len(),
+            query_cost: backward_cost(tiling, &tiles),
+            keys: [key_tiles, readers],
             splits,
-            part_rows,
+            key_work,
             _allocation,
         }
-    }
-
-    pub(super) fn are_for(&self, segments: &[SegmentNode], heads: Heads) -> bool {
-        self.kv_and_group == [heads.kv, heads.group] && self.segments == segments
     }
 }

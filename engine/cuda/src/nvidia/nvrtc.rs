@@ -20,9 +20,10 @@ type Image = Arc<[u8]>;
 
 /// Compiles the kernels for an A100 and an H100, which needs no GPU, and says so.
 pub(super) fn compile_for_usual_gpus() -> Result<String> {
-    for (architecture, head_dim, exact) in [(80, 64, true), (90, 128, false)] {
+    let plain = Module::Attention { head_dim: 64, exact: true };
+    for (architecture, attention) in [(80, plain), (90, Module::FlashAttention { head_dim: 128 })] {
         compile(Module::General, architecture)?;
-        compile(Module::Attention { head_dim, exact }, architecture)?;
+        compile(attention, architecture)?;
     }
     Ok(", which compiles the kernels for sm_80 and sm_90".into())
 }

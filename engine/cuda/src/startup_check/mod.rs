@@ -1,5 +1,6 @@
 //! Compares each fast kernel with its plain one when a run starts, at the model's shapes.
 
+mod attention;
 mod cases;
 
 use rollgraph_device::{DType, Device, KernelShape};
@@ -12,7 +13,11 @@ use crate::switches::{FastKernel, Switches};
 type Case = fn(&dyn Device, &KernelShape) -> Outputs;
 
 /// Each fast kernel, with its name in warnings and its case. A case may rely on the rows above it.
-const CASES: &[(FastKernel, &str, Case)] = &[(FastKernel::Rows, "rows", cases::rows)];
+const CASES: &[(FastKernel, &str, Case)] = &[
+    (FastKernel::Rows, "rows", cases::rows),
+    (FastKernel::Attention, "attention", attention::training),
+    (FastKernel::DecodeAttention, "decode attention", attention::decode),
+];
 
 /// The largest difference that rounding explains, as a share of the largest value of an output. In
 /// bf16 it is four units in that value's last place.

@@ -1,0 +1,159 @@
+// The fast forward kernels. A block keeps up to 64 queries, and streams 64 keys in a turn.
+
+#define FLASH_ROWS 64
+#define FLASH_FORWARD_THREADS RESIDENT(FLASH_THREADS, DIM <= 128 ? 3 : 2)
+// Without gradients, a warp has registers for the sums of a whole head.
+#define HEAD_STRIPS_MAX 32
+#define HEAD_STRIPS (DIM / 8)
+
+// Streams a tile's keys from position `turn` on. A warp takes the queries from `warp_row` on, and `strips`
+// of each turn's keys from `warp_key` on. The values arrive during the scores, and the next keys during
+// the sums.
+DEVICE void stream_pages(struct Heads heads, struct Forward x, struct Tile tile, const struct Span* span, int turn,
+                         int warp_row, int warp_key, int strips, struct OnlineSoftmax* softmax, float sums[][4]) {
+  bf16 *q = (bf16*)shared, *k = q + FLASH_ROWS * FLASH_PITCH, *v = k + FLASH_ROWS * FLASH_PITCH;
+  struct KeySource keys = in_pages(heads, x.start, 0), values = in_pages(heads, x.start, 1);
+  int first = (int)tile.first_key, end = end_of_keys(heads, x.positions, tile), count = (int)tile.count;
+  if (first >= end) return;
+  // Warps that divide the keys all take the first 16 queries.
+  fetch_rows(q, strips == SCORE_STRIPS_MAX ? FLASH_ROWS : 16, x.q, query_rows(heads, tile.row), (int)tile.first, count);
+  fetch_turn(k, FLASH_ROWS, keys, span, turn, first, end);
+  struct Visible visible = visible_keys(heads, x.positions, tile, warp_row);
+
+  for (; turn < end; turn += FLASH_ROWS) {
+    int is_busy = warp_row < count && turn + warp_key < end;
+    float scores[SCORE_STRIPS_MAX][4] = {{0.0f}};
+    await_tiles();
+    span = fetch_turn(v, FLASH_ROWS, values, span, turn, first, end);
+    if (is_busy) flash_dots(scores, strips, q + warp_row * FLASH_PITCH, k + warp_key * FLASH_PITCH);
+    await_tiles();
+    if (turn + FLASH_ROWS < end) fetch_turn(k, FLASH_ROWS, keys, span, turn + FLASH_ROWS, first, end);
+    if (!is_busy) continue;
+    to_logits(heads, scores, 0, strips, visible, turn + warp_key);
+    to_weights(softmax, scores, strips, sums, HEAD_STRIPS);
+    flash_add_weighted(sums, HEAD_STRIPS, 0, scores, strips, v + warp_key * FLASH_PITCH);
+  }
+}
+
+// Attends from a tile of queries to all their keys. Turns start at multiples of 64, wherever the pages
+// start, so a query's result has the same bits in any batch.
+KERNEL(flash_forward, FLASH_FORWARD_THREADS, struct Heads heads; struct Forward x;) {
+  struct ForwardTables tables = *a.x.tables;
+  ASSUME_GLOBAL(tables.tiles);
+  ASSUME_GLOBAL(tables.spans);
+  struct Tile tile = tables.tiles[blockIdx.x];
+  struct OnlineSoftmax softmax = NOTHING_SEEN;
+  float sums[HEAD_STRIPS_MAX][4] = {{0.0f}};
+  int turn = (int)tile.first_key / FLASH_ROWS * FLASH_ROWS;
+  stream_pages(a.heads, a.x, tile, tables.spans + tile.first_span, turn, 16 * WARP, 0, 8, &softmax, sums);
+  store_outputs(a.heads, a.x, tile, 16 * WARP, 0, softmax, sums, HEAD_STRIPS);
+}
+
+// Stores the partial results of a tile whose warps have each taken 16 of its queries.
+DEVICE void store_parts(struct HeadRows rows, int count, float* parts, float* log2_sums,
+                        struct OnlineSoftmax softmax, float sums[][4]) {
+  float factors[2];
+  UNROLL for (int half = 0; half < 2; half++) {
+    int i = 16 * WARP + row_of(2 * half);
+    struct Normalizer own = normalizer(softmax.most[half], lanes_sum(softmax.total[half], 4), MINUS_INFINITY);
+    factors[half] = own.factor;
+    if (i < count && LANE % 4 == 0) log2_sums[index_of(rows, i)] = own.log2_sum;
+  }
+  store_sums(parts, 1, rows, 16 * WARP, count, 0, sums, HEAD_STRIPS, factors);
+}
+
+// The same if its warps have each taken a quarter of the keys. They meet in shared memory, where a row of
+// sums is followed by its largest logit and its total.
+DEVICE void join_and_store_parts(struct HeadRows rows, int count, float* parts, float* log2_sums,
+                                 struct OnlineSoftmax softmax, float sums[][4]) {
+  __syncthreads();
+  UNROLL for (int half = 0; half < 2; half++) {
+    float* row = shared + (16 * WARP + row_of(2 * half)) * FLASH_PITCH;
+    float total = lanes_sum(softmax.total[half], 4);
+    if (row_of(2 * half) >= count) continue;
+    EACH_IN_STRIPS(n, e, HEAD_STRIPS) if (e / 2 == half) row[col_of(n, e)] = sums[n][e];
+    if (LANE % 4 == 0) row[DIM] = softmax.most[half], row[DIM + 1] = total;
+  }
+  __syncthreads();
+  for (int i = WARP; i < count; i += 4) {
+    const float* row = shared + i * FLASH_PITCH;
+    float most = MINUS_INFINITY, total = 0.0f, weights[4];
+    UNROLL for (int warp = 0; warp < 4; warp++) most = fmaxf(most, row[16 * warp * FLASH_PITCH + DIM]);
+    UNROLL for (int warp = 0; warp < 4; warp++) {
+      weights[warp] = fast_exp2(row[16 * warp * FLASH_PITCH + DIM] - shift_for(most));
+      total += weights[warp] * row[16 * warp * FLASH_PITCH + DIM + 1];
+    }
+    struct Normalizer own = normalizer(most, total, MINUS_INFINITY);
+    if (LANE == 0) log2_sums[index_of(rows, i)] = own.log2_sum;
+    EACH_IN_WARP(col, DIM) {
+      float sum = 0.0f;
+      UNROLL for (int warp = 0; warp < 4; warp++) sum += weights[warp] * row[16 * warp * FLASH_PITCH + col];
+      parts[index_of(rows, i) * DIM + col] = sum * own.factor;
+    }
+  }
+}
+
+// Attends from decoded tokens to parts of their keys: from several to the prompt that they share, which
+// is read once, or from one to its own. The blocks take the tiles in turn, however many there are.
+KERNEL(flash_decode, FLASH_FORWARD_THREADS, struct Heads heads; struct Forward x;) {
+  for (int index = blockIdx.x; index < a.x.tables->decode_tile_count; index += gridDim.x) {
+    struct ForwardTables tables = *a.x.tables;
+    ASSUME_GLOBAL(tables.decode_tiles);
+    ASSUME_GLOBAL(tables.spans);
+    ASSUME_GLOBAL(tables.parts);
+    ASSUME_GLOBAL(tables.part_log2_sums);
+    struct Tile tile = tables.decode_tiles[index];
+    const struct Span* span = tables.spans + tile.first_span;
+    struct HeadRows rows = query_rows(a.heads, tile.part_row);
+    struct OnlineSoftmax softmax = NOTHING_SEEN;
+    float sums[HEAD_STRIPS_MAX][4] = {{0.0f}};
+    int count = (int)tile.count;
+    if (count <= 16) {
+      stream_pages(a.heads, a.x, tile, span, (int)tile.first_key, 0, 16 * WARP, 2, &softmax, sums);
+      join_and_store_parts(rows, count, tables.parts, tables.part_log2_sums, softmax, sums);
+    } else {
+      stream_pages(a.heads, a.x, tile, span, (int)tile.first_key, 16 * WARP, 0, 8, &softmax, sums);
+      store_parts(rows, count, tables.parts, tables.part_log2_sums, softmax, sums);
+    }
+    __syncthreads();
+  }
+}
+
+// A warp for each of `rows` queries of the decoded tokens, which merges its partial results in order.
+KERNEL(flash_merge, 256, struct Heads heads; struct Forward x; i64 rows;) {
+  int row = (int)row_of_warp(), heads = (int)(a.heads.kv * a.heads.group), head = row % heads;
+  if (row >= a.rows) return;
+  struct ForwardTables tables = *a.x.tables;
+  ASSUME_GLOBAL(tables.merges);
+  ASSUME_GLOBAL(tables.part_rows);
+  ASSUME_GLOBAL(tables.parts);
+  ASSUME_GLOBAL(tables.part_log2_sums);
+  struct Merge merge = tables.merges[row / heads];
+  const i64* part_rows = tables.part_rows + merge.first;
+  int count = (int)(merge.end - merge.first);
+  float most = MINUS_INFINITY, total = 0.0f;
+  EACH_IN_WARP(i, count) most = fmaxf(most, tables.part_log2_sums[part_rows[i] * heads + head]);
+  most = lanes_max(most, 32);
+
+  // A lane has four columns in each slice.
+  float sums[2][4] = {{0.0f}};
+  _Pragma("unroll 4") for (int i = 0; i < count; i++) {
+    i64 part = part_rows[i] * heads + head;
+    float weight = fast_exp2(tables.part_log2_sums[part] - shift_for(most));
+    total += weight;
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+      if (!IS_IN_HEAD(128 * slice + 4 * LANE)) continue;
+      struct Words4 values = load16(tables.parts + part * DIM + 128 * slice + 4 * LANE);
+      UNROLL for (int e = 0; e < 4; e++) sums[slice][e] += weight * __uint_as_float(values.w[e]);
+    }
+  }
+  struct Normalizer own = normalizer(most, total, sink_of(a.x.sinks, head));
+  i64 query = merge.row * heads + head;
+  if (LANE == 0) a.x.logsumexp[query] = own.log2_sum * LN_2;
+  UNROLL for (int slice = 0; slice < SLICES; slice++) {
+    if (!IS_IN_HEAD(128 * slice + 4 * LANE)) continue;
+    unsigned* out = (unsigned*)((bf16*)a.x.out + query * DIM + 128 * slice + 4 * LANE);
+    out[0] = pack_bf16(sums[slice][0] * own.factor, sums[slice][1] * own.factor);
+    out[1] = pack_bf16(sums[slice][2] * own.factor, sums[slice][3] * own.factor);
+  }
+}
