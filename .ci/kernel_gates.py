@@ -2,6 +2,7 @@
 
 python .ci/kernel_gates.py ROLLGRAPH [--head-dims N...] [--architectures N...]
 
+With --head-dims it compiles every attention kernel for those, and otherwise a sample for each kind.
 The source is what `ROLLGRAPH kernels` prints, so ROLLGRAPH_KERNELS and ROLLGRAPH_ATTENTION_TILES apply.
 This Python needs the wheels nvidia-cuda-nvrtc, nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm.
 """
@@ -16,7 +17,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from itertools import product
@@ -26,7 +27,14 @@ from pathlib import Path
 GENERAL_REGISTERS = 64
 THREE_BLOCKS = 168
 TWO_BLOCKS = 255
-TILED = ("attend_forward", "attend_queries_backward", "attend_keys_backward")
+PLAIN = ("attend_forward", "attend_queries_backward", "attend_keys_backward")
+FAST = ("flash_forward", "flash_decode", "flash_queries_backward", "flash_keys_backward")
+TILED = PLAIN + FAST
+# The flags of `rollgraph kernels` for each kind of attention, and the heads that are sampled of it.
+KINDS = {"fast": ["--fast"], "plain": [], "f32": ["--exact"]}
+SAMPLE = [("fast", 64), ("fast", 128), ("fast", 256), ("plain", 512), ("f32", 128)]
+# A bf16 multiplication, `ldmatrix` without and with a transpose, and a 16-byte `cp.async`.
+FAST_INSTRUCTIONS = ("HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4", "LDGSTS.E.BYPASS")
 INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 
 # It breaks every limit, which shows that each gate can fail.
@@ -42,7 +50,7 @@ extern "C" __global__ void attend_forward(float* out, int at) {
   _Pragma("unroll") for (int i = 0; i < 200; i++) out[i] = live[199 - i] * indexed[at + 1];
 }
 """
-GATES = {"stack", "registers", "generic access", "tensor cores", "overlapping loads"}
+GATES = {"stack", "registers", "generic access", "tensor cores", "overlapping loads", "fast instructions"}
 
 
 @dataclass
@@ -53,7 +61,7 @@ class Module:
     source: str
     architecture: int
     head_dim: int = 0
-    exact: bool = False
+    kind: str = "general"
 
 
 @dataclass
@@ -65,6 +73,9 @@ class Kernel:
 
     def count(self, *opcodes: str) -> int:
         return sum(instruction.split(".")[0] in opcodes for instruction in self.instructions)
+
+    def has(self, prefix: str) -> bool:
+        return any(instruction.startswith(prefix) for instruction in self.instructions)
 
     def loads_in_flight(self) -> int:
         """The most global loads between two shared stores, in the loop that streams tiles."""
@@ -132,9 +143,11 @@ def kernels_of(module: Module) -> list[Kernel]:
 def register_limit(kernel: Kernel, module: Module) -> int:
     if kernel.name not in TILED:
         return GENERAL_REGISTERS
-    # Above 64 values a head, shared memory leaves room for two blocks of the backward pass at most.
-    is_light = module.head_dim <= 64 and not module.exact
-    return THREE_BLOCKS if is_light or kernel.name == "attend_forward" else TWO_BLOCKS
+    if kernel.name.endswith("backward"):
+        is_light = module.head_dim <= 64 and module.kind == "plain"
+    else:
+        is_light = module.head_dim <= (128 if module.kind == "fast" else 64)
+    return THREE_BLOCKS if is_light else TWO_BLOCKS
 
 
 def failures(kernel: Kernel, module: Module) -> dict[str, str]:
@@ -146,38 +159,44 @@ def failures(kernel: Kernel, module: Module) -> dict[str, str]:
         found["registers"] = f"{kernel.registers}, above {limit}"
     if generic := kernel.count("LD", "ST"):
         found["generic access"] = f"{generic} loads or stores; see ASSUME_GLOBAL in gpu.h"
-    if kernel.name in TILED:
-        if not kernel.count("HMMA"):
-            found["tensor cores"] = "no HMMA"
-        # `load` asks for four rows at once, with one instruction for each 32 values.
-        if (loads := kernel.loads_in_flight()) < (due := 4 * math.ceil(module.head_dim / 32)):
+    if kernel.name in TILED and not kernel.count("HMMA"):
+        found["tensor cores"] = "no HMMA"
+    if kernel.name in PLAIN:
+        # `load` asks for four rows at once, with one instruction for each 32 of up to 128 values.
+        due = 4 * math.ceil(min(module.head_dim, 128) / 32)
+        if (loads := kernel.loads_in_flight()) < due:
             found["overlapping loads"] = f"{loads} before a shared store, not {due}"
+    if kernel.name in FAST and (lacking := [i for i in FAST_INSTRUCTIONS if not kernel.has(i)]):
+        found["fast instructions"] = f"no {', '.join(lacking)}"
     return found
 
 
 def modules(arguments: argparse.Namespace) -> Iterator[Module]:
     command = [arguments.rollgraph, "kernels"]
+    chosen = list(product(KINDS, arguments.head_dims or [])) or SAMPLE
     for sm in arguments.architectures:
         yield Module(f"sm_{sm}, general", output(*command), sm)
-        for head_dim, exact in product(arguments.head_dims, [False, True]):
-            source = output(*command, f"--head-dim={head_dim}", *["--exact"] * exact)
-            label = f"sm_{sm}, head {head_dim}, {'f32' if exact else 'tf32'}"
-            yield Module(label, source, sm, head_dim, exact)
+        for kind, head_dim in chosen:
+            if kind != "fast" or (head_dim % 8 == 0 and head_dim <= 256):
+                source = output(*command, f"--head-dim={head_dim}", *KINDS[kind])
+                yield Module(f"sm_{sm}, head {head_dim}, {kind}", source, sm, head_dim, kind)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rollgraph", help="the binary")
-    parser.add_argument("--head-dims", type=int, nargs="+", default=[64, 128])
+    parser.add_argument("--head-dims", type=int, nargs="+")
     parser.add_argument("--architectures", type=int, nargs="+", default=[80, 90])
     todo = list(modules(parser.parse_args()))
 
     faulty = Module("the faulty kernel", FAULTY, 90, 64)
-    if blind := GATES - failures(kernels_of(faulty)[0], faulty).keys():
+    kernel = kernels_of(faulty)[0]
+    caught = failures(kernel, faulty) | failures(replace(kernel, name="flash_forward"), faulty)
+    if blind := GATES - caught.keys():
         sys.exit(f"error: a faulty kernel passes these gates: {', '.join(sorted(blind))}")
 
     errors = []
-    print(f"{'module':<24}{'kernel':<26}registers  stack  HMMA  loads in flight")
+    print(f"{'module':<24}{'kernel':<26}registers  stack  HMMA  LDSM  LDGSTS")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for module, kernels in zip(todo, pool.map(kernels_of, todo), strict=True):
             for kernel in kernels:
@@ -185,7 +204,8 @@ def main() -> None:
                 errors += [f"{module.label}: {kernel.name}: {g}: {why}" for g, why in found.items()]
                 if found or kernel.name in TILED:
                     figures = f"{kernel.registers:>9}{kernel.stack_bytes:>7}"
-                    figures += f"{kernel.count('HMMA'):>6}{kernel.loads_in_flight():>17}"
+                    figures += f"{kernel.count('HMMA'):>6}{kernel.count('LDSM'):>6}"
+                    figures += f"{kernel.count('LDGSTS'):>8}"
                     print(f"{module.label:<24}{kernel.name:<26}{figures}", flush=True)
     if errors:
         sys.exit("\n".join(f"error: {error}" for error in errors))

@@ -4,7 +4,7 @@
 
 #define WARPS (KEPT / 16 * SLICES)
 // Left to itself, the compiler spills registers to fit more warps than fit in shared memory.
-#define FORWARD_THREADS RESIDENT(32 * WARPS, (DIM <= 128 ? 12 : 8) / WARPS)
+#define FORWARD_THREADS RESIDENT(32 * WARPS, (DIM <= 64 ? 12 : 8) / WARPS)
 #define BACKWARD_THREADS RESIDENT(32 * WARPS, (DIM <= 64 && !EXACT ? 12 : 8) / WARPS)
 #define STREAMED_STRIPS (STREAMED / 8)
 // Floats between rows in shared memory. The 4 put a warp's reads in 32 different banks.
@@ -44,7 +44,6 @@ DEVICE const struct Span* load_turn(float* to, struct KeySource source, const st
     if (count <= 0) continue;
     int is_last = first + count == end;
     const void* from = key_at(source, *span, first);
-    ASSUME_GLOBAL(from);
     load(to + (first - turn) * PITCH, is_last ? turn + STREAMED - first : count, from, rows, 0, count);
     if (is_last) return span;
     first += count;

@@ -70,8 +70,9 @@ struct KeyGradients { void *dk, *dv; float *parts_k, *parts_v; };
 // Queries, keys, values, outputs and their gradients are stored in f32 with EXACT, and otherwise in bf16.
 #define STORED_BYTES (EXACT ? 4 : 2)
 
+// `values` must be in global memory that the kernel does not change.
 DEVICE float stored_at(const void* values, i64 i) {
-  return EXACT ? ((const float*)values)[i] : low_bf16(((const bf16*)values)[i]);
+  return EXACT ? __ldg((const float*)values + i) : low_bf16(__ldg((const bf16*)values + i));
 }
 
 DEVICE void set_stored(void* values, i64 i, float x) {
@@ -328,7 +329,7 @@ KERNEL(store_kv, 256, struct Heads heads; struct Forward x; const void *k, *v; i
     if (token < 0 || token >= span.tokens) continue;
     char* page = (char*)span.at;
     ASSUME_GLOBAL(page);
-    for (int i = LANE * step; i < kv * DIM; i += 32 * step) {
+    _Pragma("unroll 1") for (int i = LANE * step; i < kv * DIM; i += 32 * step) {
       i64 from = row * kv * DIM + i, key = a.x.start + (i / DIM * PAGE_TOKENS + token) * DIM + i % DIM;
       i64 value = key + kv * PAGE_TOKENS * DIM;
       if (step == 1) {

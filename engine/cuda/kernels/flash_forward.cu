@@ -49,33 +49,48 @@ KERNEL(flash_forward, FLASH_FORWARD_THREADS, struct Heads heads; struct Forward 
   store_outputs(a.heads, a.x, tile, 16 * WARP, 0, softmax, sums, HEAD_STRIPS);
 }
 
+DEVICE struct Tile decode_tile(struct Forward x, int index) {
+  const struct Tile* tiles = x.tables->decode_tiles;
+  ASSUME_GLOBAL(tiles);
+  return tiles[index];
+}
+
+// Where the partial results of a tile's `count` queries go.
+struct Parts { struct HeadRows rows; int count; float *values, *log2_sums; };
+
+DEVICE struct Parts parts_of(struct Heads heads, struct Forward x, int index) {
+  struct Tile tile = decode_tile(x, index);
+  struct Parts parts = {query_rows(heads, tile.part_row), (int)tile.count, x.tables->parts, x.tables->part_log2_sums};
+  ASSUME_GLOBAL(parts.values);
+  ASSUME_GLOBAL(parts.log2_sums);
+  return parts;
+}
+
 // Stores the partial results of a tile whose warps have each taken 16 of its queries.
-DEVICE void store_parts(struct HeadRows rows, int count, float* parts, float* log2_sums,
-                        struct OnlineSoftmax softmax, float sums[][4]) {
+DEVICE void store_parts(struct Parts to, struct OnlineSoftmax softmax, float sums[][4]) {
   float factors[2];
   UNROLL for (int half = 0; half < 2; half++) {
     int i = 16 * WARP + row_of(2 * half);
     struct Normalizer own = normalizer(softmax.most[half], lanes_sum(softmax.total[half], 4), MINUS_INFINITY);
     factors[half] = own.factor;
-    if (i < count && LANE % 4 == 0) log2_sums[index_of(rows, i)] = own.log2_sum;
+    if (i < to.count && LANE % 4 == 0) to.log2_sums[index_of(to.rows, i)] = own.log2_sum;
   }
-  store_sums(parts, 1, rows, 16 * WARP, count, 0, sums, HEAD_STRIPS, factors);
+  store_sums(to.values, 1, to.rows, 16 * WARP, to.count, 0, sums, HEAD_STRIPS, factors);
 }
 
 // The same if its warps have each taken a quarter of the keys. They meet in shared memory, where a row of
 // sums is followed by its largest logit and its total.
-DEVICE void join_and_store_parts(struct HeadRows rows, int count, float* parts, float* log2_sums,
-                                 struct OnlineSoftmax softmax, float sums[][4]) {
+DEVICE void join_and_store_parts(struct Parts to, struct OnlineSoftmax softmax, float sums[][4]) {
   __syncthreads();
   UNROLL for (int half = 0; half < 2; half++) {
     float* row = shared + (16 * WARP + row_of(2 * half)) * FLASH_PITCH;
     float total = lanes_sum(softmax.total[half], 4);
-    if (row_of(2 * half) >= count) continue;
+    if (row_of(2 * half) >= to.count) continue;
     EACH_IN_STRIPS(n, e, HEAD_STRIPS) if (e / 2 == half) row[col_of(n, e)] = sums[n][e];
     if (LANE % 4 == 0) row[DIM] = softmax.most[half], row[DIM + 1] = total;
   }
   __syncthreads();
-  for (int i = WARP; i < count; i += 4) {
+  for (int i = WARP; i < to.count; i += 4) {
     const float* row = shared + i * FLASH_PITCH;
     float most = MINUS_INFINITY, total = 0.0f, weights[4];
     UNROLL for (int warp = 0; warp < 4; warp++) most = fmaxf(most, row[16 * warp * FLASH_PITCH + DIM]);
@@ -84,11 +99,11 @@ DEVICE void join_and_store_parts(struct HeadRows rows, int count, float* parts, 
       total += weights[warp] * row[16 * warp * FLASH_PITCH + DIM + 1];
     }
     struct Normalizer own = normalizer(most, total, MINUS_INFINITY);
-    if (LANE == 0) log2_sums[index_of(rows, i)] = own.log2_sum;
+    if (LANE == 0) to.log2_sums[index_of(to.rows, i)] = own.log2_sum;
     EACH_IN_WARP(col, DIM) {
       float sum = 0.0f;
       UNROLL for (int warp = 0; warp < 4; warp++) sum += weights[warp] * row[16 * warp * FLASH_PITCH + col];
-      parts[index_of(rows, i) * DIM + col] = sum * own.factor;
+      to.values[index_of(to.rows, i) * DIM + col] = sum * own.factor;
     }
   }
 }
@@ -97,30 +112,25 @@ DEVICE void join_and_store_parts(struct HeadRows rows, int count, float* parts, 
 // is read once, or from one to its own. The blocks take the tiles in turn, however many there are.
 KERNEL(flash_decode, FLASH_FORWARD_THREADS, struct Heads heads; struct Forward x;) {
   for (int index = blockIdx.x; index < a.x.tables->decode_tile_count; index += gridDim.x) {
-    struct ForwardTables tables = *a.x.tables;
-    ASSUME_GLOBAL(tables.decode_tiles);
-    ASSUME_GLOBAL(tables.spans);
-    ASSUME_GLOBAL(tables.parts);
-    ASSUME_GLOBAL(tables.part_log2_sums);
-    struct Tile tile = tables.decode_tiles[index];
-    const struct Span* span = tables.spans + tile.first_span;
-    struct HeadRows rows = query_rows(a.heads, tile.part_row);
+    struct Tile tile = decode_tile(a.x, index);
+    const struct Span* spans = a.x.tables->spans;
+    ASSUME_GLOBAL(spans);
     struct OnlineSoftmax softmax = NOTHING_SEEN;
     float sums[HEAD_STRIPS_MAX][4] = {{0.0f}};
-    int count = (int)tile.count;
-    if (count <= 16) {
-      stream_pages(a.heads, a.x, tile, span, (int)tile.first_key, 0, 16 * WARP, 2, &softmax, sums);
-      join_and_store_parts(rows, count, tables.parts, tables.part_log2_sums, softmax, sums);
+    // The tile is read again for its results, since the loop has no registers to spare for it.
+    if (tile.count <= 16) {
+      stream_pages(a.heads, a.x, tile, spans + tile.first_span, (int)tile.first_key, 0, 16 * WARP, 2, &softmax, sums);
+      join_and_store_parts(parts_of(a.heads, a.x, index), softmax, sums);
     } else {
-      stream_pages(a.heads, a.x, tile, span, (int)tile.first_key, 16 * WARP, 0, 8, &softmax, sums);
-      store_parts(rows, count, tables.parts, tables.part_log2_sums, softmax, sums);
+      stream_pages(a.heads, a.x, tile, spans + tile.first_span, (int)tile.first_key, 16 * WARP, 0, 8, &softmax, sums);
+      store_parts(parts_of(a.heads, a.x, index), softmax, sums);
     }
     __syncthreads();
   }
 }
 
 // A warp for each of `rows` queries of the decoded tokens, which merges its partial results in order.
-KERNEL(flash_merge, 256, struct Heads heads; struct Forward x; i64 rows;) {
+KERNEL(flash_merge, RESIDENT(256, 4), struct Heads heads; struct Forward x; i64 rows;) {
   int row = (int)row_of_warp(), heads = (int)(a.heads.kv * a.heads.group), head = row % heads;
   if (row >= a.rows) return;
   struct ForwardTables tables = *a.x.tables;

@@ -8,26 +8,28 @@
 #define FLASH_PITCH (FLASH_DIM + 8)
 #define FLASH_CHUNKS (FLASH_DIM / 8)
 
-// Gives a thread the `row` and `col` of each of its 16-byte chunks in a tile of `capacity` rows. The
-// last `row` may lie outside.
-#define EACH_CHUNK(row, col, capacity) \
-  UNROLL for (int chunk = 0; chunk < (capacity) * FLASH_CHUNKS; chunk += FLASH_THREADS) \
-    for (int once = 1, row = chunk_row(chunk), col = chunk_col(chunk); once; once = 0)
+// Gives a thread the `row` and `col` of each of its 16-byte chunks in the rows `first .. end` of a tile.
+#define EACH_CHUNK(row, col, first, end) \
+  _Pragma("unroll 1") for (int chunk = (first) * FLASH_CHUNKS + threadIdx.x, row, col; \
+    row = (int)((unsigned)chunk / FLASH_CHUNKS), col = (int)((unsigned)chunk % FLASH_CHUNKS * 8), row < (end); \
+    chunk += FLASH_THREADS)
+// The same for a whole tile that the block divides evenly. A thread's chunks are then a constant apart.
+#define IS_EVEN_TILE(capacity) (FLASH_THREADS % FLASH_CHUNKS == 0 && (capacity) * FLASH_CHUNKS % FLASH_THREADS == 0)
+#define EACH_CHUNK_OF_EVEN_TILE(row, col, capacity) \
+  UNROLL for (int done = 0, row = threadIdx.x / FLASH_CHUNKS, col = threadIdx.x % FLASH_CHUNKS * 8; done < (capacity); \
+    done += FLASH_THREADS / FLASH_CHUNKS, row += FLASH_THREADS / FLASH_CHUNKS)
 
-// Where rows divide the block evenly, a thread's chunks are a constant apart.
-DEVICE int chunk_row(unsigned first) {
-  if (FLASH_THREADS % FLASH_CHUNKS == 0) return (int)(first / FLASH_CHUNKS) + (int)(threadIdx.x / FLASH_CHUNKS);
-  return (int)((first + threadIdx.x) / FLASH_CHUNKS);
+DEVICE void fetch_chunk(bf16* to, int row, int col, const bf16* from, int is_read) {
+  copy16_async(to + row * FLASH_PITCH + col, from + col, is_read && col < DIM);
 }
-
-DEVICE int chunk_col(unsigned first) { return (int)((first % FLASH_CHUNKS + threadIdx.x) % FLASH_CHUNKS * 8); }
 
 // Starts to fill `capacity` rows: `count` from `from`, and zeros.
 DEVICE void fetch_rows(bf16* to, int capacity, const void* from, struct HeadRows rows, int first, int count) {
-  EACH_CHUNK(row, col, capacity) {
-    if (capacity * FLASH_CHUNKS % FLASH_THREADS && row >= capacity) continue;
-    const bf16* values = (const bf16*)from + index_of(rows, first + row) * DIM + col;
-    copy16_async(to + row * FLASH_PITCH + col, values, row < count && col < DIM);
+  const bf16* values = (const bf16*)from;
+  if (IS_EVEN_TILE(capacity)) {
+    EACH_CHUNK_OF_EVEN_TILE(row, col, capacity) fetch_chunk(to, row, col, values + index_of(rows, first + row) * DIM, row < count);
+  } else {
+    EACH_CHUNK(row, col, 0, capacity) fetch_chunk(to, row, col, values + index_of(rows, first + row) * DIM, row < count);
   }
 }
 
@@ -43,10 +45,11 @@ DEVICE const struct Span* fetch_turn(bf16* to, int capacity, struct KeySource so
     if (reach <= greater(first, filled)) continue;
     if (reach >= end) reach = capacity;
     const bf16* from = (const bf16*)key_at(source, *span, turn);
-    EACH_CHUNK(row, col, capacity) {
-      if (row < filled || row >= reach) continue;
-      copy16_async(to + row * FLASH_PITCH + col, from + (row * source.stride + col), row >= first && row < end && col < DIM);
+    if (IS_EVEN_TILE(capacity) && filled == 0 && first <= 0 && end == capacity && reach == capacity) {
+      EACH_CHUNK_OF_EVEN_TILE(row, col, capacity) fetch_chunk(to, row, col, from + row * source.stride, 1);
+      return span;
     }
+    EACH_CHUNK(row, col, filled, reach) fetch_chunk(to, row, col, from + row * source.stride, row >= first && row < end);
     if (reach == capacity) return span;
     filled = reach;
   }

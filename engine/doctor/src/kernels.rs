@@ -5,7 +5,7 @@ use rollgraph_cpu::Cpu;
 use rollgraph_device::{
     Activation, AdamStep, Buffer, DType, Device, Heads, LogitGradient, MomentRegion, NormKind,
     NormParams, PAGE_TOKENS, PagePool, PageSpan, Pages, Precision, Qkv, SamplingParams, Segment,
-    SegmentNode, mix,
+    SegmentNode, Sinks, mix,
 };
 use rollgraph_error::Result;
 
@@ -18,9 +18,9 @@ type Case = fn(&dyn Device) -> Outputs;
 const ROUNDING: f64 = 2e-5;
 
 pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Check>> {
-    // With bf16 GEMMs, a GPU's attention rounds its operands to TF32.
+    // With bf16 GEMMs, a GPU's attention rounds its operands and its results to bf16.
     let coarse = precision == Precision::Bf16 && !device.is_host();
-    let attention_limit = if coarse { 5e-3 } else { 1e-4 };
+    let attention_limit = if coarse { 2e-2 } else { 1e-4 };
     let cases: [(&str, Case, f64); _] = [
         ("copies and offload", copies, 0.0),
         ("checksum", checksums, 0.0),
@@ -43,6 +43,16 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
         (
             "attention with wide heads",
             |device| attention(device, Heads::new(1, 1, 128)),
+            attention_limit,
+        ),
+        (
+            "attention with sinks, a scale and a soft cap",
+            |device| {
+                attention(
+                    device,
+                    Heads { scale: Some(0.5), soft_cap: Some(3.0), ..Heads::new(1, 3, 16) },
+                )
+            },
             attention_limit,
         ),
         ("log-probabilities", logprobs, ROUNDING),
@@ -214,7 +224,7 @@ fn rotary(device: &dyn Device) -> Outputs {
 }
 
 /// A prompt with two responses, a sequel to one and a lone sequence, forward and backward, and then
-/// a decode step.
+/// a decode step. Heads with a soft cap get sinks too.
 fn attention(device: &dyn Device, heads: Heads) -> Outputs {
     let Heads { kv, group, dim, .. } = heads;
     let mut pages = PagePool::with_pages(device, 2 * heads.page_len(), 7);
@@ -243,20 +253,28 @@ fn attention(device: &dyn Device, heads: Heads) -> Outputs {
 
     let x = inputs(0, 109);
     let start = heads.page_len();
-    let y = device.attend(heads, &segments, x.as_ref(), Pages { pool: &mut pages, start }, None);
+    let sinks = heads.soft_cap.map(|_| spread(device, 7, kv * group, 4.0));
+    let sinks = sinks.as_ref().map(Buffer::view);
+    let mut dsinks = random(device, 8, kv * group);
+    let y = device.attend(heads, &segments, x.as_ref(), Pages { pool: &mut pages, start }, sinks);
     let dx = device.attend_backward(
         heads,
         &rows,
         x.as_ref(),
         y.as_ref(),
         &random(device, 3, x.q.len()),
-        None,
+        sinks.map(|values| Sinks { values, gradient: &mut dsinks }),
     );
     let next =
         [segment(0..1, &response(1, 36)), segment(1..2, &response(5, 2)), segment(2..5, &[(3, 5)])];
-    let decoded =
-        device.attend(heads, &next, inputs(4, 5).as_ref(), Pages { pool: &mut pages, start }, None);
-    read(device, [&y.values, &dx.q, &dx.k, &dx.v, &decoded.values])
+    let decoded = device.attend(
+        heads,
+        &next,
+        inputs(4, 5).as_ref(),
+        Pages { pool: &mut pages, start },
+        sinks,
+    );
+    read(device, [&y.values, &dx.q, &dx.k, &dx.v, &dsinks, &decoded.values])
 }
 
 fn logprobs(device: &dyn Device) -> Outputs {

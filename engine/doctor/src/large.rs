@@ -27,7 +27,7 @@ pub(crate) fn check(device: &dyn Device, precision: Precision, scale: Scale) -> 
     let ModelShape { hidden, intermediate, vocab, heads, tokens, .. } = shape;
     // Tensor cores truncate their running sums, so the error grows with a sum's length.
     let is_coarse = precision == Precision::Bf16 && !device.is_host();
-    let (gemm_limit, attention_limit) = if is_coarse { (2e-3, 1e-2) } else { (LONG_SUM, 1e-3) };
+    let (gemm_limit, attention_limit) = if is_coarse { (2e-3, 2e-2) } else { (LONG_SUM, 1e-3) };
     let megabytes = (vocab * hidden * size_of::<f32>()) >> 20;
     let cases: [(String, Case, f64); _] = [
         (format!("GEMMs, {hidden} × {intermediate}"), mlp_gemms, gemm_limit),

@@ -122,6 +122,7 @@ DEVICE unsigned __float_as_uint(float x) { return (union { float x; unsigned bit
 
 DEVICE float __uint_as_float(unsigned bits) { return (union { float x; unsigned bits; }){.bits = bits}.x; }
 
+#define __ldg(pointer) (*(pointer))
 #define __fmul_rn(x, y) ((x) * (y))
 #define __fdividef(x, y) ((x) / (y))
 #define cospi(x) cos(M_PI * (x))
