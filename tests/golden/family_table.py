@@ -64,7 +64,88 @@ UNTRUNCATED_YARN = rope(
     mscale_all_dim=0.4,
 )
 
+
+def longrope(pairs: int, original: int, **keys: Any) -> dict[str, Any]:
+    factors = {
+        "short_factor": [1.0 + 0.2 * pair for pair in range(pairs)],
+        "long_factor": [1.5 + 2.0 * pair for pair in range(pairs)],
+    }
+    return rope("longrope", **factors, **keys) | {"original_max_position_embeddings": original}
+
+
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+# As E2B and E4B are: embeddings for each layer, and layers that share keys and values.
+SMALL_GEMMA4 = {
+    "hidden_size": 24,
+    "intermediate_size": 19,
+    "num_hidden_layers": 5,
+    "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "sliding_window": 7,
+    "head_dim": 6,
+    "global_head_dim": 12,
+    "vocab_size_per_layer_input": 301,
+    "hidden_size_per_layer_input": 5,
+    "final_logit_softcapping": 4.0,
+}
+# As 31B is: the full-attention layers have fewer KV heads, whose keys serve as values.
+LARGE_GEMMA4 = {
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "sliding_window": 7,
+    "head_dim": 6,
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
+GEMMA4_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "patch_size": 2,
+    "position_embedding_size": 4,
+}
+
 FAMILIES: dict[str, Family] = {
+    "phi3": Family("phi3", {"sliding_window": 20, **longrope(2, 256, partial_rotary_factor=0.7)}),
+    # Of the prompts, two stay short with their responses, and one is long.
+    "phi3_long": Family("phi3", longrope(3, 60)),
+    "olmo2": Family("olmo2", {"attention_bias": True}),
+    "granite": Family("granite", {**GRANITE, "mlp_bias": True, "tie_word_embeddings": True}),
+    "granite4": Family(
+        "granitemoehybrid",
+        {
+            **GRANITE,
+            "layer_types": [FULL] * 3,
+            "num_local_experts": 0,
+            "shared_intermediate_size": 29,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 2,
+        },
+    ),
+    "gemma2": Family(
+        "gemma2",
+        {
+            "head_dim": 10,
+            "query_pre_attn_scalar": 7,
+            "sliding_window": 7,
+            "attn_logit_softcapping": 3.0,
+            "final_logit_softcapping": 4.0,
+        },
+    ),
+    "gemma4": Family("gemma4_text", SMALL_GEMMA4),
+    "gemma4_vision": Family("gemma4", LARGE_GEMMA4, outer={"vision_config": GEMMA4_VISION}),
     "qwen2_yarn": Family("qwen2", YARN),
     "qwen3_yarn": Family("qwen3", {"head_dim": 10, **UNTRUNCATED_YARN}),
 }

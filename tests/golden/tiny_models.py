@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 import transformers
+from family_table import FAMILIES
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
@@ -35,6 +36,8 @@ VOCABULARY = 301
 PROMPT_TOKENS, RESPONSE_TOKENS, GREEDY_TOKENS = 37, 8, 12
 TEMPERATURE = 0.7
 ENCODER_TOKENS = 24
+# The rows of `family_table.py` that are also checkpoints here.
+FROM_TABLE = ["phi3", "olmo2", "granite", "granite4", "gemma2", "gemma4"]
 
 # These take ids 0 to 3.
 START, END, TURN_START, TURN_END = "<|start|>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"
@@ -154,6 +157,9 @@ def save(name: str, auto: Any, config: Any, tokenizer: Any, dtype: torch.dtype) 
                 parameter.normal_(1.0, 0.2)
             else:
                 parameter.normal_(0.0, 0.25)
+        for key, buffer in model.named_buffers():
+            if key.endswith("layer_scalar"):
+                buffer.normal_(1.0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size="30KB" if name == "llama3" else "1GB")
     tokenizer.save_pretrained(folder)
     return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
@@ -324,6 +330,8 @@ def main() -> None:
     )
     causal("gemma3", gemma3, chat, bf16)
     causal("gpt2", gpt2(), plain, f32)
+    for name in FROM_TABLE:
+        causal(name, FAMILIES[name].config(), chat, bf16)
     prompts("llama")
     prompts("llama3")
 

@@ -17,6 +17,7 @@ mod logits;
 mod nvidia;
 mod quantized;
 
+mod rescaling;
 mod source;
 mod startup_check;
 mod stream;

@@ -20,12 +20,13 @@ const VERSION_FILE: &str = "version.txt";
 const REWRITE: &str =
     "write the kernels to a new folder with `rollgraph kernels --out DIR`, and edit those";
 
-const BUILT_IN: [(&str, &str); 11] = [
+const BUILT_IN: [(&str, &str); 12] = [
     ("gpu.h", include_str!("../kernels/gpu.h")),
     ("common.cu", include_str!("../kernels/common.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
     ("layer.cu", include_str!("../kernels/layer.cu")),
     ("logits.cu", include_str!("../kernels/logits.cu")),
+    ("rescaling.cu", include_str!("../kernels/rescaling.cu")),
     ("quantized.cu", include_str!("../kernels/quantized.cu")),
     ("attention_common.cu", include_str!("../kernels/attention_common.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
@@ -81,9 +82,10 @@ impl Kernels {
 
     fn text(&self, module: Module) -> String {
         let (mut text, own) = match module {
-            Module::General => {
-                (String::new(), &["rows.cu", "layer.cu", "logits.cu", "quantized.cu"][..])
-            }
+            Module::General => (
+                String::new(),
+                &["rows.cu", "layer.cu", "logits.cu", "quantized.cu", "rescaling.cu"][..],
+            ),
             Module::Attention { head_dim, exact } => {
                 let TileSizes { kept, streamed } = self.tile_sizes.for_head(head_dim);
                 let values = [

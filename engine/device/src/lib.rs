@@ -6,6 +6,7 @@ mod buffer;
 mod kernel_shape;
 mod pages;
 mod quantized;
+mod rescaling;
 
 use std::borrow::Cow;
 use std::ops::{Deref, Range};
@@ -16,6 +17,7 @@ pub use buffer::{Buffer, SliceMut, View};
 pub use kernel_shape::KernelShape;
 pub use pages::{PagePool, Pages};
 pub use quantized::QuantizedWeights;
+pub use rescaling::Rescaling;
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
 pub use rollgraph_numerics::*;
@@ -72,7 +74,7 @@ pub const STACK_BYTES: usize = 16 << 20;
 ///
 /// A device may queue its work. If some of it fails, the rest is skipped, and every later call that
 /// returns a [`Result`] returns that failure.
-pub trait Device: QuantizedWeights + Send + Sync {
+pub trait Device: QuantizedWeights + Rescaling + Send + Sync {
     /// The device's name and size, for messages.
     fn describe(&self) -> String;
     /// Whether the device's buffers are in the host's memory.

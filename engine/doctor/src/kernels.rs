@@ -33,6 +33,7 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
         ("GEMMs of quantised weights", crate::quantized::gemms, ROUNDING),
         ("norms", norms, ROUNDING),
         ("activations", activations, ROUNDING),
+        ("stored factors and soft caps", rescaling, ROUNDING),
         ("rotary embedding", rotary, ROUNDING),
         ("attention", |device| attention(device, Heads::new(2, 7, 20)), attention_limit),
         (
@@ -109,6 +110,14 @@ fn sums(device: &dyn Device) -> Outputs {
         buffers.extend([x, total, device.upload(&[squares as f32])]);
     }
     read(device, &buffers)
+}
+
+fn rescaling(device: &dyn Device) -> Outputs {
+    let [mut x, mut d] = [0, 1].map(|seed| random(device, seed, 1301));
+    device.scale_by(&mut x, device.upload(&[9.0, 2.5]).slice(1..2));
+    device.soft_cap(&mut x, 1.5);
+    device.soft_cap_backward(&x, &mut d, 1.5);
+    read(device, [&x, &d])
 }
 
 fn gemms(device: &dyn Device) -> Outputs {
@@ -220,7 +229,9 @@ fn rotary(device: &dyn Device) -> Outputs {
         device.rotate(&mut x, angles.matrix(40), 40, sign);
         x
     });
-    read(device, [&angles, &forward, &backward])
+    let mut partly = random(device, 1, 5 * 7 * 54);
+    device.rotate(&mut partly, angles.matrix(40), 54, 1.0);
+    read(device, [&angles, &forward, &backward, &partly])
 }
 
 /// A prompt with two responses, a sequel to one and a lone sequence, forward and backward, and then

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use rollgraph_device::{PageSpan, Segment, SegmentNode, mix};
-use rollgraph_shape::Tokens;
+use rollgraph_shape::{Architecture, Tokens};
 
 use crate::kv_cache::{KvCache, first_tokens};
 
@@ -20,16 +20,34 @@ pub struct TokenSequence<'a> {
 }
 
 /// A 128-bit hash of a token with all that come before it, which is all that its row depends on.
+/// Under LongRoPE a row also depends on whether its sequence is long, which the last bit tells.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct PrefixHash(pub(crate) u64, u64);
 
 impl PrefixHash {
+    /// The hash before the first token of a sequence of `tokens`. `short_positions` is the model's
+    /// [`Architecture::short_rope_positions`].
+    pub(crate) fn root(short_positions: Option<usize>, tokens: usize) -> Self {
+        let is_long = u64::from(short_positions.is_some_and(|most| tokens > most));
+        Self(is_long, is_long)
+    }
+
+    #[cfg(test)]
     pub(crate) fn of(ids: &[u32]) -> Self {
-        ids.iter().fold(Self::default(), |hash, id| hash.then(*id))
+        Self::default().extended(ids)
+    }
+
+    pub(crate) fn extended(self, ids: &[u32]) -> Self {
+        ids.iter().fold(self, |hash, id| hash.then(*id))
+    }
+
+    /// Whether the row takes LongRoPE's long factors.
+    pub(crate) fn is_long(self) -> bool {
+        self.1 & 1 == 1
     }
 
     fn then(self, id: u32) -> Self {
-        Self(mix(self.0, id.into()), mix(self.1 ^ self.0, !u64::from(id)))
+        Self(mix(self.0, id.into()), mix(self.1 ^ self.0, !u64::from(id)) << 1 | self.1 & 1)
     }
 }
 
@@ -99,12 +117,18 @@ pub(crate) struct PackedBatch {
 }
 
 impl PackedBatch {
-    pub(crate) fn new(sequences: &[TokenSequence], cache: &mut KvCache) -> Self {
+    pub(crate) fn new(
+        sequences: &[TokenSequence],
+        architecture: &Architecture,
+        cache: &mut KvCache,
+    ) -> Self {
         let mut packed = Self::default();
         for TokenSequence { prompt, response, temperature } in sequences {
             // The last token predicts nothing, so it needs no row.
             let Some((_, inputs)) = response.split_last() else { continue };
-            let rows = packed.add(&[prompt, inputs].concat(), cache);
+            let ids = [prompt, inputs].concat();
+            let root = PrefixHash::root(architecture.short_rope_positions(), ids.len());
+            let rows = packed.add(root, &ids, cache);
             packed.batch.outputs.extend(&rows[prompt.len() - 1..]);
             packed.targets.extend(*response);
             packed.temperatures.extend(response.iter().map(|_| temperature));
@@ -114,9 +138,8 @@ impl PackedBatch {
 
     /// The row of each of `ids`. New rows are added from the first token that no earlier sequence
     /// shares.
-    fn add(&mut self, ids: &[u32], cache: &mut KvCache) -> Vec<usize> {
+    fn add(&mut self, mut hash: PrefixHash, ids: &[u32], cache: &mut KvCache) -> Vec<usize> {
         let mut rows = Vec::with_capacity(ids.len());
-        let mut hash = PrefixHash::default();
         while let Some(next) = ids.get(rows.len()).map(|id| hash.then(*id))
             && let Some(row) = self.rows.get(&next)
         {

@@ -93,7 +93,7 @@ impl HeadLogits<'_> {
         {
             return logits;
         }
-        head.forward(x)
+        stage.vocabulary_logits(head, x)
     }
 
     /// The rows of the head's input for `outputs`.
@@ -110,8 +110,19 @@ impl Stage<'_> {
     fn chunks(self, packed: &PackedBatch) -> impl Iterator<Item = Range<usize>> {
         let outputs = packed.targets.len();
         let logits = self.mesh.device.logits_at_once() * self.mesh.layout.tp;
+        // The backward pass of a soft cap holds a second copy.
+        let logits = if self.architecture().logit_soft_cap.is_some() { logits / 2 } else { logits };
         let size = (logits / self.architecture().vocab).max(1);
         (0..outputs).step_by(size).map(move |first| first..outputs.min(first + size))
+    }
+
+    /// This TP rank's logits for the head's input `x`.
+    fn vocabulary_logits(self, head: Linear, x: &Buffer) -> Buffer {
+        let mut logits = head.forward(x);
+        if let Some(cap) = self.architecture().logit_soft_cap {
+            self.mesh.device.soft_cap(&mut logits, cap);
+        }
+        logits
     }
 
     /// The head's input, given the last layer's output.
@@ -235,7 +246,12 @@ impl Stage<'_> {
                 logprob: scores.logprob[*output],
                 entropy: scores.entropy[*output],
             });
+            let cap = self.architecture().logit_soft_cap;
+            let capped = cap.map(|cap| (cap, device.dense(logits.view())));
             device.softmax_backward(&mut logits, &Vec::from_iter(rows));
+            if let Some((cap, capped)) = capped {
+                device.soft_cap_backward(&capped, &mut logits, cap);
+            }
             let dx = head.backward(&logits, &x, gradients);
             device.scatter_add(
                 dx.matrix(self.architecture().hidden),
@@ -252,7 +268,7 @@ impl Stage<'_> {
         let tokens = TokenInfo::default();
         let runner = self.runner(Unit::Output, &tokens)?;
         let (x, _) = runner.forward(Some(hidden), None, Save::Nothing)?;
-        Ok(runner.ops.linear(self.architecture().head_weight()).forward(&x))
+        Ok(self.vocabulary_logits(runner.ops.linear(self.architecture().head_weight()), &x))
     }
 
     /// `rows` of logits over the whole vocabulary, from each TP rank's `local` ones.

@@ -7,6 +7,7 @@ mod adamw;
 mod adapters;
 mod batch;
 mod block;
+mod columns;
 mod decoder;
 mod export;
 mod generate;

@@ -6,12 +6,14 @@
 use std::sync::Arc;
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, Device, Heads, NormParams, Pages, Qkv, Segment, SegmentNode, Sinks,
+    AttentionOutput, Buffer, Device, Heads, NormKind, NormParams, Pages, Qkv, Segment, SegmentNode,
+    Sinks,
 };
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Attention, Norm, Op, Rope, TensorId, even_share};
 
 use crate::batch::Batch;
+use crate::columns::rearrange;
 use crate::gradients::UnitGradients;
 use crate::linear::Linear;
 use crate::mesh::Mesh;
@@ -37,6 +39,14 @@ impl<'a> TokenInfo<'a> {
         let positions = Vec::from_iter(batch.positions());
         let angles_of = |rope: &Rope| {
             let mut angles = device.angles(&rope.frequencies, &positions);
+            if let Some(long) =
+                rope.long.as_ref().filter(|_| batch.hashes.iter().any(|hash| hash.is_long()))
+            {
+                let long = device.angles(&long.frequencies, &positions);
+                let both = [&angles, &long].map(|own| own.matrix(2 * rope.frequencies.len()));
+                let rows = batch.hashes.iter().map(|hash| usize::from(hash.is_long())).zip(0..);
+                angles = device.gather_across(&both, &Vec::from_iter(rows));
+            }
             if rope.attention_factor != 1.0 {
                 device.scale(&mut angles, rope.attention_factor);
             }
@@ -81,6 +91,11 @@ impl OpContext<'_> {
                 vec![y]
             }
             Op::Scale(factor) => vec![self.scaled(inputs.swap_remove(0), *factor)],
+            Op::ScaleBy { factor } => vec![self.scaled_by(inputs.swap_remove(0), *factor)],
+            Op::Columns(op) => return rearrange(self.mesh, op, inputs),
+            Op::UnweightedNorm { width, epsilon } => {
+                vec![device.norm(unweighted(&device.cleared(*width), *epsilon), &inputs[0])]
+            }
             Op::Add => {
                 let mut y = into_owned(device, inputs.swap_remove(0));
                 device.add(&mut y, inputs[0].view());
@@ -130,7 +145,8 @@ impl OpContext<'_> {
         let grad_inputs = match op {
             Op::Embedding { weight } => {
                 if let Some(dweight) = gradients.get(*weight) {
-                    device.scatter_add(grad_outputs[0].matrix(hidden), &self.own_tokens(), dweight);
+                    let grad = grad_outputs[0].matrix(self.weights.tensor(*weight).cols);
+                    device.scatter_add(grad, &self.own_tokens(), dweight);
                 }
                 Vec::new()
             }
@@ -142,6 +158,14 @@ impl OpContext<'_> {
                 return Ok(grad_outputs);
             }
             Op::Scale(factor) => vec![self.scaled(grad_outputs.swap_remove(0), *factor)],
+            Op::ScaleBy { factor } => vec![self.scaled_by(grad_outputs.swap_remove(0), *factor)],
+            Op::Columns(op) => return rearrange(self.mesh, &op.inverse(), grad_outputs),
+            Op::UnweightedNorm { width, epsilon } => {
+                let mut d = into_owned(device, grad_outputs.swap_remove(0));
+                let [zeros, mut unused] = [(); 2].map(|()| device.cleared(*width));
+                device.norm_backward(unweighted(&zeros, *epsilon), &saved[0], &mut d, &mut unused);
+                vec![d]
+            }
             Op::Add => return Ok(vec![grad_outputs.swap_remove(0); 2]),
             Op::Norm { weight, norm } => {
                 let mut d = into_owned(device, grad_outputs.swap_remove(0));
@@ -248,6 +272,12 @@ impl OpContext<'_> {
         y
     }
 
+    fn scaled_by(&self, x: SharedBuffer, factor: TensorId) -> Buffer {
+        let mut y = into_owned(self.mesh.device, x);
+        self.mesh.device.scale_by(&mut y, self.weights.values(factor));
+        y
+    }
+
     /// Applies RoPE to `x`. `sign` is 1, or −1 for the backward pass.
     fn rotated(&self, x: SharedBuffer, table: usize, sign: f32) -> Buffer {
         let rope = &self.weights.architecture().rope_tables()[table];
@@ -272,6 +302,11 @@ impl OpContext<'_> {
         Err(Error::input(format!("a sequence is longer than the model's {limit} positions"))
             .hint("lower the limits on prompt and response tokens"))
     }
+}
+
+/// An RMSNorm that scales by nothing: a zero-centred one, with `zeros` for its weight.
+fn unweighted(zeros: &Buffer, epsilon: f32) -> NormParams<'_> {
+    NormParams { weight: zeros.view(), epsilon, kind: NormKind::RmsZeroCentered }
 }
 
 fn qkv(values: &[SharedBuffer]) -> Qkv<&Buffer> {

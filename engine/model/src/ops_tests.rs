@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rollgraph_cpu::Cpu;
 use rollgraph_device::{Precision, mix};
-use rollgraph_shape::{Architecture, Lora, Node, Purpose, Region, Unit, model_types};
+use rollgraph_shape::{Architecture, Lora, Node, Purpose, Region, TensorKind, Unit, model_types};
 use serde_json::Value as Json;
 
 use crate::batch::{Batch, PrefixHash, TokenSequence};
@@ -92,7 +92,10 @@ fn every_op_s_gradients_agree_with_finite_differences() {
             );
         }
         for id in case.architecture.block(case.unit).tensors() {
-            let Some(gradient) = &grad_parameters[*id] else { continue };
+            let is_trained = case.architecture.tensors()[*id].kind != TensorKind::Constant;
+            let Some(gradient) = grad_parameters[*id].as_ref().filter(|_| is_trained) else {
+                continue;
+            };
             let at = |parameters: Values| loss(forward(&parameters, &inputs));
             let what = format!("{} in {}", case.architecture.tensors()[*id].name, case.name);
             assert_gradient(gradient, &parameters, *id, at, &what);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rollgraph_device::{Buffer, Device, MomentRegion, SliceMut};
 use rollgraph_error::Result;
-use rollgraph_shape::{Architecture, Region, Tensor, Unit};
+use rollgraph_shape::{Architecture, Region, Tensor, TensorKind, Unit};
 
 use crate::gradients::{Gradient, Gradients};
 use crate::mesh::Mesh;
@@ -126,6 +126,10 @@ impl OptimizerState {
             let Gradient { region, values: gradient, updated, frozen: false } = gradient else {
                 continue;
             };
+            // Its gradient is 0, but weight decay would change it.
+            if tensor.kind == TensorKind::Constant {
+                continue;
+            }
             // Copies the shard only if a checkpoint or another layout still has a view of it.
             let values = mesh.device.unshare(&mut shard.values);
             let parts = matches!(mesh.layout.zero, 1 | 2).then(|| mesh.zero_parts(region));

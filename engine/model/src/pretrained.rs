@@ -113,6 +113,7 @@ fn initialize_random(
         return adapters::initialize(lora, index, tensor, region, values);
     }
     let centre = match tensor.kind {
+        TensorKind::Constant => 1.0,
         TensorKind::Norm(kind) => 1.0 - kind.weight_offset(),
         _ => 0.0,
     };

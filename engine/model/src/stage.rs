@@ -54,7 +54,10 @@ impl<'a> Stage<'a> {
 
     pub(crate) fn pack(self, sequences: &[TokenSequence]) -> MicroBatch {
         let mut kv_cache = KvCache::transient(self.mesh, self.architecture());
-        MicroBatch { packed: PackedBatch::new(sequences, &mut kv_cache), kv_cache }
+        MicroBatch {
+            packed: PackedBatch::new(sequences, self.architecture(), &mut kv_cache),
+            kv_cache,
+        }
     }
 
     /// A forward pass that is not interleaved with others, so its output is sent on at once.
@@ -87,14 +90,17 @@ impl<'a> Stage<'a> {
         let architecture = self.architecture();
         kv_cache.allocate(mesh.device);
         let tokens = TokenInfo::new(mesh.device, architecture, batch);
+        let layers = architecture.layers_of(mesh.layout, mesh.rank);
         let mut x = if mesh.rank.pp == 0 {
             pipe.flush()?;
             self.runner(Unit::Input, &tokens)?.forward(None, None, Save::Nothing)?.0
         } else {
-            pipe.receive(mesh.rank.pp - 1, batch.ids.len() * architecture.hidden)?
+            pipe.receive(
+                mesh.rank.pp - 1,
+                batch.ids.len() * architecture.stream_width(layers.start),
+            )?
         };
         let mut tape = Tape { rows: batch.ids.len(), ..Tape::default() };
-        let layers = architecture.layers_of(mesh.layout, mesh.rank);
         for layer in layers.clone() {
             let save = if layer < saved.first {
                 Save::Nothing
@@ -132,7 +138,11 @@ impl<'a> Stage<'a> {
         let architecture = self.architecture();
         let mut grad = match grad_output {
             Some(grad) => grad,
-            None => pipe.receive(mesh.rank.pp + 1, packed.batch.ids.len() * architecture.hidden)?,
+            None => {
+                let width =
+                    architecture.stream_width(architecture.layers_of(mesh.layout, mesh.rank).end);
+                pipe.receive(mesh.rank.pp + 1, packed.batch.ids.len() * width)?
+            }
         };
         let mut tokens = TokenInfo::new(mesh.device, architecture, &packed.batch);
         tokens.tree = packed.tree();

@@ -235,9 +235,11 @@ impl Pending<'_> {
         }));
         let fewer = stage.pack(&shortened);
         let hashes = &fewer.packed.batch.hashes;
-        if hashes.len() < self.rows.len() {
-            let old_rows = &self.micro_batch.packed.rows;
-            self.rows = hashes.iter().map(|hash| self.rows[old_rows[hash]]).collect();
+        let old = &self.micro_batch.packed;
+        // Under LongRoPE, a long sequence that is cut might pass for a short one.
+        let has_long = old.batch.hashes.iter().any(|hash| hash.is_long());
+        if hashes.len() < self.rows.len() && !has_long {
+            self.rows = hashes.iter().map(|hash| self.rows[old.rows[hash]]).collect();
             self.micro_batch = fewer;
         }
     }

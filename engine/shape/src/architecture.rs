@@ -16,6 +16,8 @@ pub struct Architecture {
     pub positions: usize,
     /// What follows the last block.
     pub head: Head,
+    /// Bounds the vocabulary's logits: each becomes `cap · tanh(logit / cap)`.
+    pub logit_soft_cap: Option<f32>,
     /// The token that a classifier skips at the end of a text.
     pub padding: Option<u32>,
     /// The embeddings, then each layer, then the final norm.
@@ -50,6 +52,18 @@ impl Architecture {
     /// The program of each transformer layer. They may differ.
     pub fn layer_blocks(&self) -> &[Block] {
         &self.blocks[1..self.blocks.len() - 1]
+    }
+
+    /// The length of a row of the input of `layer`, or past the last layer of the head's block. It is
+    /// `hidden`, plus whatever a family passes on beside the residual stream.
+    pub fn stream_width(&self, layer: usize) -> usize {
+        self.blocks[1 + layer].values()[Block::INPUT].width
+    }
+
+    /// Under LongRoPE, the most tokens of a sequence that takes the short factors. A longer one takes
+    /// the long factors at every position.
+    pub fn short_rope_positions(&self) -> Option<usize> {
+        self.rope_tables.iter().find_map(|rope| Some(rope.long.as_ref()?.original_positions))
     }
 
     /// The program of `unit`.

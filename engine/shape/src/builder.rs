@@ -1,6 +1,8 @@
 //! What a family writes its blocks with. Each call names a module as the checkpoint does, and adds
 //! both the op and its tensors, whose shapes and sharding follow from the values that it reads.
 
+mod columns;
+
 use rollgraph_numerics::{Activation, DType, NormKind};
 
 use crate::architecture::Architecture;
@@ -104,6 +106,8 @@ impl ModelBuilder {
         write: impl FnOnce(&mut BlockBuilder, ValueId) -> ValueId,
     ) -> Architecture {
         let Sizes { vocab, hidden, positions } = self.sizes;
+        let extended = self.rope_tables.iter().map(|rope| rope.extended_positions);
+        let positions = extended.fold(positions, usize::max);
         let mut head_weight = 0;
         self.block(Unit::Output, "", |b, x| {
             let output = write(b, x);
@@ -128,6 +132,7 @@ impl ModelBuilder {
             hidden,
             positions,
             head,
+            logit_soft_cap: None,
             padding: None,
             blocks: self.blocks,
             head_weight,
@@ -153,10 +158,11 @@ impl ModelBuilder {
         write: impl FnOnce(&mut BlockBuilder, ValueId) -> ValueId,
     ) {
         let first_tensor = self.tensors.len();
-        let values = vec![ValueSpec::new(self.sizes.hidden, None)];
+        let before = self.blocks.last().map(|block| block.values()[block.output()].width);
+        let values = vec![ValueSpec::new(before.unwrap_or(self.sizes.hidden), None)];
         let mut builder = BlockBuilder { model: self, unit, prefix, nodes: Vec::new(), values };
         let output = write(&mut builder, Block::INPUT);
-        builder.assert_residual(output);
+        builder.whole_width(output);
         let BlockBuilder { nodes, values, .. } = builder;
         let tensors = (first_tensor..self.tensors.len()).collect();
         self.blocks.push(Block::new(nodes, values, output, tensors));
@@ -189,8 +195,7 @@ impl BlockBuilder<'_> {
 
     /// `residual + branch`.
     pub(crate) fn add(&mut self, residual: ValueId, branch: ValueId) -> ValueId {
-        self.assert_residual(residual);
-        self.assert_residual(branch);
+        assert_eq!(self.whole_width(residual), self.whole_width(branch), "the widths differ");
         // The sum takes the memory of its first input, and the residual is usually saved.
         self.same_shape(Op::Add, &[branch, residual])
     }
@@ -266,7 +271,7 @@ impl BlockBuilder<'_> {
     /// The linear module from attention's heads `x` back to the residual stream.
     pub(crate) fn o_proj(&mut self, x: ValueId, name: &str, linear: Linear) -> ValueId {
         let weight = self.row_parallel_weight(x, name, linear);
-        let [y] = self.node(Op::RowParallel { weight }, &[x], [self.values[Block::INPUT]]);
+        let [y] = self.node(Op::RowParallel { weight }, &[x], [self.residual_spec()]);
         y
     }
 
@@ -282,6 +287,20 @@ impl BlockBuilder<'_> {
         self.down_proj(&inputs, down, mlp)
     }
 
+    /// As [`gated_mlp`](Self::gated_mlp), with one linear module whose outputs are the gate's and then
+    /// up's.
+    pub(crate) fn fused_gated_mlp(
+        &mut self,
+        x: ValueId,
+        [gate_up, down]: [&str; 2],
+        mlp: Mlp,
+    ) -> ValueId {
+        let parts = ["Gate", "Up"].map(|label| Part { label, ..mlp.part() });
+        let [gate, up] = self.linear(x, gate_up, parts, mlp.linear);
+        let inputs = self.column_parallel(x, [up, gate]);
+        self.down_proj(&inputs, down, mlp)
+    }
+
     /// `down(activation(up(x)))`, with `width` values in between.
     pub(crate) fn mlp(&mut self, x: ValueId, [up, down]: [&str; 2], mlp: Mlp) -> ValueId {
         let up = self.linear(x, up, [mlp.part()], mlp.linear);
@@ -289,10 +308,19 @@ impl BlockBuilder<'_> {
         self.down_proj(&inputs, down, mlp)
     }
 
-    fn down_proj(&mut self, inputs: &[ValueId], name: &str, mlp: Mlp) -> ValueId {
+    /// Has `write` add modules that the checkpoint names in full, since it keeps them outside the layers.
+    pub(crate) fn outside_layer<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> T {
+        let prefix = std::mem::take(&mut self.prefix);
+        let written = write(self);
+        self.prefix = prefix;
+        written
+    }
+
+    /// The linear module `name` of `activation(gate) · up`. `inputs` are `up` and perhaps `gate`.
+    pub(crate) fn down_proj(&mut self, inputs: &[ValueId], name: &str, mlp: Mlp) -> ValueId {
         let weight = self.row_parallel_weight(inputs[0], name, mlp.linear);
         let op = Op::DownProj { activation: mlp.activation, weight };
-        let [y] = self.node(op, inputs, [self.values[Block::INPUT]]);
+        let [y] = self.node(op, inputs, [self.residual_spec()]);
         y
     }
 
@@ -405,12 +433,26 @@ impl BlockBuilder<'_> {
         inputs: &[ValueId],
         outputs: [ValueSpec; N],
     ) -> [ValueId; N] {
-        let outputs = outputs.map(|spec| {
-            self.values.push(spec);
-            self.values.len() - 1
-        });
-        self.nodes.push(Node { op, inputs: inputs.into(), outputs: outputs.into() });
+        let outputs = self.node_with(op, inputs, outputs);
+        std::array::from_fn(|index| outputs[index])
+    }
+
+    fn node_with(
+        &mut self,
+        op: Op,
+        inputs: &[ValueId],
+        outputs: impl IntoIterator<Item = ValueSpec>,
+    ) -> Vec<ValueId> {
+        let first = self.values.len();
+        self.values.extend(outputs);
+        let outputs = Vec::from_iter(first..self.values.len());
+        self.nodes.push(Node { op, inputs: inputs.into(), outputs: outputs.clone() });
         outputs
+    }
+
+    /// A value as wide as the residual stream, whole on every TP rank.
+    fn residual_spec(&self) -> ValueSpec {
+        ValueSpec::new(self.model.sizes.hidden, None)
     }
 
     #[track_caller]

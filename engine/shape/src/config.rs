@@ -1,5 +1,8 @@
 //! Typed access to the keys of a `config.json`, with errors that name the key.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use rollgraph_error::{Error, Result};
 use serde_json::Value;
 
@@ -9,11 +12,37 @@ const LAYERS_MAX: usize = 4096;
 
 /// A `config.json`, or an object within one. A null counts as a missing key.
 #[derive(Clone, Copy)]
-pub(crate) struct Config<'a>(pub(crate) &'a Value);
+pub(crate) struct Config<'a>(pub(crate) &'a Value, &'a Reads);
+
+/// The addresses of the values of a config that have been read.
+#[derive(Default)]
+pub(crate) struct Reads(RefCell<BTreeSet<*const Value>>);
 
 impl<'a> Config<'a> {
+    pub(crate) fn new(config: &'a Value, reads: &'a Reads) -> Self {
+        Self(config, reads)
+    }
+
+    /// The keys of `object`, which is a part of the same config or stands in for one.
+    pub(crate) fn within(self, object: &'a Value) -> Self {
+        Self(object, self.1)
+    }
+
     pub(crate) fn get(self, key: &str) -> Option<&'a Value> {
-        self.0.get(key).filter(|value| !value.is_null())
+        let value = self.0.get(key)?;
+        self.1.0.borrow_mut().insert(value);
+        (!value.is_null()).then_some(value)
+    }
+
+    /// Says that `keys` have no effect on this model, so that they are not refused for being unread.
+    pub(crate) fn ignore(self, keys: &[&str]) {
+        for key in keys {
+            self.get(key);
+        }
+    }
+
+    pub(crate) fn was_read(self, value: &Value) -> bool {
+        self.1.0.borrow().contains(&std::ptr::from_ref(value))
     }
 
     fn read<T>(
@@ -45,7 +74,7 @@ impl<'a> Config<'a> {
 
     /// The object under `key`, which has no keys if there is none.
     pub(crate) fn section(self, key: &str) -> Self {
-        Self(self.get(key).unwrap_or(&Value::Null))
+        self.within(self.get(key).unwrap_or(&Value::Null))
     }
 
     /// Whether `key` is there and null. transformers reads that as `None`, and a missing key as its default.

@@ -53,7 +53,7 @@ impl Footprint {
         };
         let saved_bytes = |block: &Block| {
             let saved = block.values().iter().filter(|value| value.is_saved);
-            saved.map(|value| value.dtype.bytes(value.local_width(layout.tp))).sum()
+            saved.map(|value| value.dtype.bytes(value.local_width(layout.tp))).sum::<usize>()
         };
         let kv_bytes = |block: &Block| {
             let heads = block.attention().map(|attention| attention.local_heads(layout.tp, 0));
@@ -63,11 +63,11 @@ impl Footprint {
             Head::Vocabulary { .. } => architecture.vocab.div_ceil(layout.tp),
             Head::Scalars { .. } => 0,
         };
-        let input_bytes = DType::F32.bytes(architecture.hidden);
+        let input_bytes = |block: &Block| DType::F32.bytes(block.values()[Block::INPUT].width);
         Self {
             layers: architecture.layers().div_ceil(layout.pp),
-            input_bytes,
-            rest_bytes: most(&saved_bytes) - input_bytes,
+            input_bytes: most(&input_bytes),
+            rest_bytes: most(&|block| saved_bytes(block) - input_bytes(block)),
             cached_bytes: most(&kv_bytes),
             logits_bytes: DType::F32.bytes(logits),
         }

@@ -23,6 +23,7 @@ mod sharding;
 mod tensors;
 mod trainable;
 mod training;
+mod unread_keys;
 
 pub use architecture::Architecture;
 pub use block::{Block, Node, ValueId, ValueSpec};
@@ -32,7 +33,7 @@ pub use footprint::{ACTIVATION_CACHE_SHARE, CACHED_LAYERS_ON_GPUS, Footprint, Ke
 pub use head::{Head, Purpose};
 pub use layout::{Layout, Rank, even_share};
 pub use multimodal::{LANGUAGE_MODEL, carried_modules, text_config};
-pub use op::{Attention, AttentionHeads, Norm, Op};
+pub use op::{Attention, AttentionHeads, Columns, Norm, Op};
 pub use region::Region;
-pub use rope::Rope;
+pub use rope::{LongRope, Rope};
 pub use tensors::{Adapter, Lora, Sharding, Stored, Tensor, TensorId, TensorKind, Unit};

@@ -19,6 +19,11 @@ pub(crate) struct Multimodal {
 }
 
 pub(crate) const MULTIMODAL: &[Multimodal] = &[
+    Multimodal {
+        model_type: "gemma4",
+        text_type: "gemma4_text",
+        carried: &["vision_tower", "audio_tower", "embed_vision", "embed_audio"],
+    },
     Multimodal { model_type: "qwen3_5", text_type: "qwen3_5_text", carried: &["visual", "mtp"] },
     Multimodal {
         model_type: "qwen3_5_moe",

@@ -23,6 +23,20 @@ pub enum Op {
     },
     /// Multiplies by a constant.
     Scale(f32),
+    /// Multiplies by a number from the checkpoint, which is never trained.
+    ScaleBy {
+        /// The tensor of that one number.
+        factor: TensorId,
+    },
+    /// Cuts values into columns, or joins them.
+    Columns(Columns),
+    /// The RMSNorm, with no weight, of each run of `width` values.
+    UnweightedNorm {
+        /// The values in a run, such as a head.
+        width: usize,
+        /// Added to the variance.
+        epsilon: f32,
+    },
     /// Adds two values.
     Add,
     /// Normalises each run of as many values as the weight has: a whole row, or each of its heads.
@@ -60,6 +74,42 @@ pub enum Op {
     Attention(Attention),
 }
 
+/// A rearrangement of columns, with no arithmetic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Columns {
+    /// Cuts a value into parts of these widths.
+    Split(Vec<usize>),
+    /// Lays values of these widths side by side.
+    Concat(Vec<usize>),
+    /// Gives every TP rank all of a value that they divide.
+    AllGather {
+        /// The length of a whole row.
+        width: usize,
+        /// The TP ranks divide a row in this many units.
+        units: usize,
+    },
+    /// Leaves each TP rank its share of a value that they all have.
+    Shard {
+        /// The length of a whole row.
+        width: usize,
+        /// The TP ranks divide a row in this many units.
+        units: usize,
+    },
+}
+
+impl Columns {
+    /// The rearrangement that undoes this one, which is also its backward pass.
+    #[must_use]
+    pub fn inverse(&self) -> Self {
+        match self.clone() {
+            Self::Split(widths) => Self::Concat(widths),
+            Self::Concat(widths) => Self::Split(widths),
+            Self::AllGather { width, units } => Self::Shard { width, units },
+            Self::Shard { width, units } => Self::AllGather { width, units },
+        }
+    }
+}
+
 /// The settings of a norm.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
@@ -93,12 +143,14 @@ pub struct Attention {
     pub soft_cap: Option<f32>,
     /// A learned score for each query head, which joins its softmax and has no value.
     pub sinks: Option<TensorId>,
+    /// The earlier layer whose keys and values these are, so that a KV cache need hold only one copy.
+    pub kv_source: Option<usize>,
 }
 
 impl Attention {
     /// Attention with the usual scale, no soft cap and no sinks.
     pub fn new(heads: AttentionHeads, sliding_window: Option<usize>) -> Self {
-        Self { heads, sliding_window, scale: None, soft_cap: None, sinks: None }
+        Self { heads, sliding_window, scale: None, soft_cap: None, sinks: None, kv_source: None }
     }
 }
 
@@ -116,9 +168,12 @@ impl Op {
             Self::Embedding { .. }
             | Self::PositionEmbedding { .. }
             | Self::Scale(_)
+            | Self::ScaleBy { .. }
+            | Self::Columns(_)
             | Self::Add
             | Self::Rope { .. } => BackwardReads::Nothing,
             Self::Norm { .. }
+            | Self::UnweightedNorm { .. }
             | Self::ColumnParallel { .. }
             | Self::RowParallel { .. }
             | Self::DownProj { .. } => BackwardReads::Inputs,
@@ -129,7 +184,7 @@ impl Op {
     /// Whether a backward pass that reads this op's output recomputes it, which is cheaper than saving
     /// it. Such an op must read its inputs in its own backward pass, so that they are saved.
     pub(crate) fn is_recomputed(&self) -> bool {
-        matches!(self, Self::Norm { .. })
+        matches!(self, Self::Norm { .. } | Self::UnweightedNorm { .. })
     }
 
     /// The attention whose keys and values this op keeps in the KV cache, if it keeps any.
@@ -139,8 +194,11 @@ impl Op {
             Self::Embedding { .. }
             | Self::PositionEmbedding { .. }
             | Self::Scale(_)
+            | Self::ScaleBy { .. }
+            | Self::Columns(_)
             | Self::Add
             | Self::Norm { .. }
+            | Self::UnweightedNorm { .. }
             | Self::ColumnParallel { .. }
             | Self::RowParallel { .. }
             | Self::DownProj { .. }
@@ -153,10 +211,15 @@ impl Op {
     pub(crate) fn all_reduces(&self) -> usize {
         match self {
             Self::Embedding { .. } | Self::RowParallel { .. } | Self::DownProj { .. } => 1,
+            // It costs no more than one, and its backward pass comes with a `Shard`.
+            Self::Columns(Columns::AllGather { .. }) => 1,
             Self::PositionEmbedding { .. }
             | Self::Scale(_)
+            | Self::ScaleBy { .. }
+            | Self::Columns(_)
             | Self::Add
             | Self::Norm { .. }
+            | Self::UnweightedNorm { .. }
             | Self::ColumnParallel { .. }
             | Self::Rope { .. }
             | Self::Attention(_) => 0,

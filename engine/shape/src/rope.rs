@@ -19,6 +19,19 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosines and sines: transformers' `attention_factor`.
     pub attention_factor: f32,
+    /// Under LongRoPE, what takes the place of `frequencies` in a long sequence.
+    pub long: Option<LongRope>,
+    /// The longest sequence that YaRN's factor provides for, or 0.
+    pub(crate) extended_positions: usize,
+}
+
+/// LongRoPE's frequencies for sequences that are longer than the model was first trained on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    /// The most tokens of a sequence that is not long.
+    pub original_positions: usize,
+    /// The radians that each pair turns for each position.
+    pub frequencies: Vec<f32>,
 }
 
 /// What a family takes for the RoPE parameters that its config leaves out.
@@ -67,10 +80,17 @@ impl Config<'_> {
         let turned = self.turned_values(config, head_dim, partial)?;
         let dim = if is_proportional { head_dim } else { turned };
         // In f32, as transformers has it: the rounding of a frequency is multiplied by the position.
-        let periods = (0..dim / 2).map(|pair| (theta as f32).powf((2 * pair) as f32 / dim as f32));
+        let periods =
+            (0..dim.div_ceil(2)).map(|pair| (theta as f32).powf((2 * pair) as f32 / dim as f32));
         let periods = Vec::from_iter(periods);
         let plain = periods.iter().map(|period| period.recip());
-        let mut rope = Rope { head_dim, frequencies: plain.collect(), attention_factor: 1.0 };
+        let mut rope = Rope {
+            head_dim,
+            frequencies: plain.collect(),
+            attention_factor: 1.0,
+            long: None,
+            extended_positions: 0,
+        };
         match kind {
             "default" => {}
             "linear" => rope.slow_down(self.needed("factor")?),
@@ -79,9 +99,14 @@ impl Config<'_> {
                 rope.slow_down(self.positive("factor")?.unwrap_or(1.0));
             }
             "llama3" => self.llama3(config, &mut rope)?,
+            "longrope" | "su" => self.longrope(config, &periods, &mut rope)?,
+            // Phi-3's first configs gave LongRoPE this name.
+            "yarn" if self.get("long_factor").is_some() => {
+                self.longrope(config, &periods, &mut rope)?
+            }
             "yarn" => self.yarn(config, theta, &periods, &mut rope)?,
             _ => {
-                let kinds = "default, linear, llama3, yarn and proportional";
+                let kinds = "default, linear, llama3, yarn, longrope and proportional";
                 return Err(self.unsupported(key).hint(format!("the supported kinds are {kinds}")));
             }
         }
@@ -98,8 +123,8 @@ impl Config<'_> {
             return Err(owner.unsupported(key).hint("this family turns whole heads"));
         }
         let turned = (head_dim as f64 * factor) as usize;
-        if !(2..=head_dim).contains(&turned) || !turned.is_multiple_of(2) {
-            return Err(owner.malformed(key, "a share of a head that is an even number of values"));
+        if !(2..=head_dim).contains(&turned) {
+            return Err(owner.malformed(key, "at most 1, and enough for two values of a head"));
         }
         Ok(turned)
     }
@@ -136,6 +161,7 @@ impl Config<'_> {
     fn yarn(self, config: Self, theta: f64, periods: &[f32], rope: &mut Rope) -> Result<()> {
         let original = self.original_positions(config)?;
         let factor = self.extension_factor(config, original)?;
+        rope.extended_positions = (original * factor).min(f64::from(u32::MAX)) as usize;
         let nonzero = |key| self.number(key).map(|number| number.filter(|number| *number > 0.0));
         let magnitude = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
         let implied = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
@@ -160,6 +186,32 @@ impl Config<'_> {
             let interpolated = (factor as f32 * period).recip();
             *frequency = interpolated * (1.0 - kept) + *frequency * kept;
         }
+        Ok(())
+    }
+
+    /// LongRoPE (arXiv 2402.13753): each pair has a factor for short sequences, and one for long ones.
+    fn longrope(self, config: Self, periods: &[f32], rope: &mut Rope) -> Result<()> {
+        let frequencies = |key: &str| {
+            let factors = self.get(key).and_then(Value::as_array);
+            let factors = factors.filter(|factors| factors.len() == periods.len());
+            let of_pair = |(factor, period): (&Value, &f32)| {
+                let factor = factor.as_f64().filter(|factor| *factor > 0.0)?;
+                Some((factor as f32 * period).recip())
+            };
+            let found: Option<Vec<f32>> =
+                factors.and_then(|all| all.iter().zip(periods).map(of_pair).collect());
+            let what = format!("a list of {} numbers above 0", periods.len());
+            found.ok_or_else(|| self.malformed(key, &what))
+        };
+        let original = self.original_positions(config)?;
+        let factor = self.extension_factor(config, original)?;
+        let implied = if factor > 1.0 { (1.0 + factor.ln() / original.ln()).sqrt() } else { 1.0 };
+        rope.attention_factor = self.positive("attention_factor")?.unwrap_or(implied) as f32;
+        rope.frequencies = frequencies("short_factor")?;
+        rope.long = Some(LongRope {
+            original_positions: original as usize,
+            frequencies: frequencies("long_factor")?,
+        });
         Ok(())
     }
 

@@ -33,6 +33,8 @@ pub enum TensorKind {
     Head,
     /// The bias of a norm or of a linear module.
     Bias,
+    /// A value of the checkpoint that is never trained: a buffer, in PyTorch's terms.
+    Constant,
     /// LoRA's A, which reads a linear module's input.
     LoraA,
     /// LoRA's B, which gives what is added to the module's output.

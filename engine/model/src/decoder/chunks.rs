@@ -10,6 +10,7 @@ use rollgraph_device::PAGE_TOKENS;
 
 use super::schedule::ScheduledPass;
 use super::{CachedPrompt, Decoder};
+use crate::batch::PrefixHash;
 
 /// A prompt whose first tokens have been prefilled.
 pub(super) struct PartialPrompt {
@@ -65,12 +66,13 @@ impl Decoder {
     pub(super) fn prefill_chunk(
         &mut self,
         prompt: &Arc<[u32]>,
+        root: PrefixHash,
         slot: usize,
         version: u64,
         pass: &mut ScheduledPass,
     ) -> Option<Arc<CachedPrompt>> {
         let room = self.sampling.max_batch_tokens.saturating_sub(pass.batch.ids.len());
-        let mut prefilled = self.prefill(prompt, room, version, &mut pass.batch);
+        let mut prefilled = self.prefill(prompt, root, room, version, &mut pass.batch);
         if let Some(earlier) = &self.slots[slot].partial
             && Arc::ptr_eq(&earlier.prompt, prompt)
             && earlier.prefilled.version == version

@@ -43,6 +43,8 @@ pub struct Decoder {
     ends_turn: Option<Box<EndsTurn>>,
     /// The most tokens in a sequence, prompt included, that the model allows.
     max_positions: usize,
+    /// Under LongRoPE, the most tokens in a sequence that takes the short factors.
+    short_positions: Option<usize>,
     cache: KvCache,
     prefix_cache: PrefixCache,
     /// The size of a page on the rank where it is largest, so that all ranks count alike.
@@ -147,6 +149,7 @@ impl Decoder {
             defaults: RequestSettings::new(sampling, 0),
             ends_turn: None,
             max_positions: architecture.positions,
+            short_positions: architecture.short_rope_positions(),
             cache: KvCache::persistent(mesh, architecture),
             prefix_cache: PrefixCache::default(),
             page_bytes: Footprint::new(architecture, mesh.layout).cache_bytes(PAGE_TOKENS),

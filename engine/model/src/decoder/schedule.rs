@@ -54,6 +54,7 @@ impl Decoder {
         let mut pass = ScheduledPass::default();
         let mut may_restore = true;
         for seq_id in self.slots[slot].running.clone() {
+            self.uncache_if_newly_long(seq_id);
             let sequence = &self.sequences[&seq_id];
             self.check_fits_alone(sequence.prompt.len(), sequence.response.ids.len())?;
             if sequence.cached.is_none() {
@@ -72,7 +73,8 @@ impl Decoder {
         {
             let prompt = Arc::clone(&self.slots[slot].waiting[0].prompt);
             self.check_fits_alone(prompt.len(), 0)?;
-            if let Some(prefix) = self.prefill_chunk(&prompt, slot, version, &mut pass)
+            let root = PrefixHash::root(self.short_positions, prompt.len());
+            if let Some(prefix) = self.prefill_chunk(&prompt, root, slot, version, &mut pass)
                 && let Some(next) = self.slots[slot].waiting.pop_front()
             {
                 self.start(next, prefix, slot, &mut pass);
@@ -181,9 +183,11 @@ impl Decoder {
 
     /// Adds a prompt to `batch`, less the longest prefix that it shares with a cached prompt
     /// (prefix caching). If the batch has `room` for only a chunk, the result ends with that.
+    /// `root` is the hash that its sequence starts from.
     pub(super) fn prefill(
         &mut self,
         ids: &[u32],
+        root: PrefixHash,
         room: usize,
         version: u64,
         batch: &mut Batch,
@@ -200,6 +204,7 @@ impl Decoder {
         let partial = self.slots.iter().filter_map(|slot| Some(slot.partial.as_ref()?.prefilled()));
         let finished = finished.chain(partial.filter(|(_, prefix)| prefix.version == version));
         let candidates = candidates.chain(finished.map(|(other, prefix)| (common(other), prefix)));
+        let candidates = candidates.filter(|(_, prefix)| prefix.hash.is_long() == root.is_long());
         let (shared, mut spans) = match candidates.max_by_key(|(common, _)| *common) {
             Some((common, prefix)) => (common, first_tokens(&prefix.spans, common)),
             None => (0, Vec::new()),
@@ -207,15 +212,33 @@ impl Decoder {
         let ids = &ids[..shared + chunk_tokens(ids.len() - shared, room)];
         self.cache.retain(&spans);
         spans.extend(self.cache.pages_for(ids.len() - shared));
-        let rows = batch.push(PrefixHash::of(&ids[..shared]), &ids[shared..], spans.clone());
+        let rows = batch.push(root.extended(&ids[..shared]), &ids[shared..], spans.clone());
         let hash = batch.hashes[rows.end - 1];
         Arc::new(CachedPrompt { spans, hash, version, reused_tokens: shared })
     }
 
     /// The KV cache of a response's prompt, if another response to that prompt still has it.
     fn prefix_of_sibling(&self, seq_id: usize) -> Option<&Arc<CachedPrompt>> {
-        let mut siblings = self.sequences.range(self.sequences[&seq_id].siblings.clone());
-        siblings.find_map(|(_, sibling)| Some(&sibling.cached.as_ref()?.prefix))
+        let siblings = self.sequences.range(self.sequences[&seq_id].siblings.clone());
+        let mut prefixes =
+            siblings.filter_map(|(_, sibling)| Some(&sibling.cached.as_ref()?.prefix));
+        prefixes.find(|prefix| prefix.hash.is_long() == self.root_of(seq_id).is_long())
+    }
+
+    /// The hash before the first token of a response's prompt, at the response's present length.
+    fn root_of(&self, seq_id: usize) -> PrefixHash {
+        let RunningSequence { prompt, response, .. } = &self.sequences[&seq_id];
+        PrefixHash::root(self.short_positions, prompt.len() + response.ids.len())
+    }
+
+    /// Frees the KV cache of a sequence that has outgrown LongRoPE's short factors. As in transformers,
+    /// it is computed again with the long ones.
+    fn uncache_if_newly_long(&mut self, seq_id: usize) {
+        let is_long = self.root_of(seq_id).is_long();
+        let cached = &mut self.sequence_mut(seq_id).cached;
+        if let Some(cached) = cached.take_if(|cached| cached.hash.is_long() != is_long) {
+            self.release(cached);
+        }
     }
 
     /// Whether the KV cache has enough free pages for all of a preempted response.
@@ -232,7 +255,13 @@ impl Decoder {
         let prompt = Arc::clone(&self.sequences[&seq_id].prompt);
         let prefix = match self.prefix_of_sibling(seq_id) {
             Some(prefix) => Some(Arc::clone(prefix)),
-            None => self.prefill_chunk(&prompt, self.sequences[&seq_id].slot, version, pass),
+            None => self.prefill_chunk(
+                &prompt,
+                self.root_of(seq_id),
+                self.sequences[&seq_id].slot,
+                version,
+                pass,
+            ),
         };
         let Some(prefix) = prefix else { return false };
         self.sequence_mut(seq_id).cached = Some(CachedSequence::after(prefix));

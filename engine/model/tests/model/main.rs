@@ -2,6 +2,7 @@
 //! `tests/golden/tiny_models.py` writes, and sampling against scoring.
 
 mod chunks;
+mod long_rope;
 mod preemption;
 mod savings;
 mod serving;
@@ -18,12 +19,14 @@ use rollgraph_model::{
     accumulate_gradients, export, generate, score,
 };
 use rollgraph_pretrained::Pretrained;
-use rollgraph_shape::{Architecture, Purpose, Region, Stored};
+use rollgraph_shape::{Architecture, Purpose, Region, Stored, TensorKind};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-const MODELS: &[&str] =
-    &["llama", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "gpt2"];
+const MODELS: &[&str] = &[
+    "llama", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "gpt2", "phi3", "olmo2",
+    "granite", "granite4", "gemma2", "gemma4",
+];
 const UNCLIPPED: GradientScaling = GradientScaling { scale: 1.0, max_grad_norm: 0.0 };
 const PROMPT_TOKENS: usize = 37;
 const TEMPERATURE: f32 = 0.7;
@@ -46,12 +49,15 @@ fn greedy_tokens_match_transformers() {
 #[test]
 fn every_gradient_matches_transformers() {
     for_each_model(Precision::F32, |model| {
-        let stored = model.weights.architecture().stored();
+        let architecture = model.weights.architecture();
+        let is_trained =
+            |own: &&Stored| architecture.tensors()[own.tensors[0]].kind != TensorKind::Constant;
+        let stored = Vec::from_iter(architecture.stored().iter().filter(is_trained));
         let names = model.expected.names();
         assert_eq!(names.iter().filter(|name| name.starts_with("grad.")).count(), stored.len());
         for recompute in [false, true] {
             let gradients = model.gradients(recompute);
-            for stored in stored {
+            for stored in &stored {
                 let gradient = as_stored(stored, &gradients);
                 let probe = (0..).map(|i| (0.7 * f64::from(i) + 0.3).sin());
                 let found = [norm(&gradient), probe.zip(&gradient).map(|(p, g)| p * g).sum()];
@@ -71,7 +77,9 @@ fn no_gradient_is_silently_missing() {
         let tensors = model.weights.architecture().tensors();
         for (index, gradient) in model.gradients(false).iter().enumerate() {
             // With no rotation, a key bias moves all of a query's scores alike: its gradient is 0.
-            if tensors[index].name.ends_with("c_attn.bias[Key]") {
+            if tensors[index].name.ends_with("c_attn.bias[Key]")
+                || tensors[index].kind == TensorKind::Constant
+            {
                 continue;
             }
             let norm = norm(gradient);
@@ -116,6 +124,12 @@ fn the_older_form_of_rotary_settings_means_the_same() {
         else {
             return assert_eq!(model.name, "gpt2");
         };
+        if model.name == "gemma4" {
+            // Its older form is that of the full-attention layers' heads.
+            config.as_object_mut().unwrap().remove("per_layer_config").unwrap();
+            config["global_head_dim"] = json!(12);
+            return model.assert_scores_match(&load(&model.mesh, &config, &model.files));
+        }
         if let Some(local) = rope.remove("sliding_attention") {
             config["rope_local_base_freq"] = local["rope_theta"].clone();
             rope = rope["full_attention"].as_object().unwrap().clone();
@@ -258,7 +272,10 @@ fn a_trained_model_reloads_alike_and_tied_embeddings_stay_one_tensor() {
         let original = model.files.weights().unwrap();
         assert!(written.names().eq(original.names()), "{}", model.name);
         assert!(written.names().all(|name| written.shape(name) == original.shape(name)));
-        let tied = matches!(model.name, "llama" | "qwen2" | "smollm3" | "gemma3" | "gpt2");
+        let tied = matches!(
+            model.name,
+            "llama" | "qwen2" | "smollm3" | "gemma3" | "gpt2" | "granite" | "gemma2" | "gemma4"
+        );
         assert_eq!(written.shape("lm_head.weight").is_none(), tied, "{}", model.name);
     });
 }

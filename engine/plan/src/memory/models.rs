@@ -85,7 +85,10 @@ impl Plan {
         let offloads = self.offloads(index);
         let is_multiplied = |tensor: &Tensor| match tensor.kind {
             TensorKind::Embedding => copy.architecture.is_tied(tensor) && rank.pp + 1 == layout.pp,
-            TensorKind::PositionEmbedding | TensorKind::Norm(_) | TensorKind::Bias => false,
+            TensorKind::PositionEmbedding
+            | TensorKind::Norm(_)
+            | TensorKind::Bias
+            | TensorKind::Constant => false,
             TensorKind::Linear | TensorKind::Head | TensorKind::LoraA | TensorKind::LoraB => true,
         };
         // Under ZeRO 3 only the gathered weights get a bf16 copy, for as long as they live.

@@ -4,6 +4,7 @@
 use rollgraph_error::Result;
 use rollgraph_numerics::{Activation, NormKind};
 
+use super::keys::TANH_GELU;
 use super::llama::{MLP, QKV};
 use crate::architecture::Architecture;
 use crate::builder::{Linear, Mlp, ModelBuilder, Sizes};
@@ -13,9 +14,7 @@ use crate::op::{Attention, Norm};
 use crate::rope::{Rope, RopeDefaults};
 
 pub(super) fn gemma3(config: Config, head: Head) -> Result<Architecture> {
-    config.require("hidden_activation", &["gelu_pytorch_tanh", "gelu_new", "gelu_fast"])?;
-    config.refuse_if_set(&["attn_logit_softcapping", "final_logit_softcapping"])?;
-    config.refuse_if_set(&["use_bidirectional_attention"])?;
+    config.require("hidden_activation", TANH_GELU)?;
     let sizes = Sizes {
         vocab: config.size_or("vocab_size", 262_208)?,
         hidden: config.size_or("hidden_size", 2304)?,

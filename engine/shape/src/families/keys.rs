@@ -8,6 +8,9 @@ use crate::op::AttentionHeads;
 
 const HEAD_DIM_MAX: usize = 4096;
 
+/// transformers' names for GELU in its tanh approximation.
+pub(super) const TANH_GELU: &[&str] = &["gelu_pytorch_tanh", "gelu_new", "gelu_fast"];
+
 /// Granite's four constant factors.
 #[derive(Clone, Copy)]
 pub(super) struct Multipliers {
@@ -50,16 +53,36 @@ impl Config<'_> {
     ) -> Result<AttentionHeads> {
         let key = "num_key_value_heads";
         let has_default = !self.is_null(key) && num_heads.is_multiple_of(default_kv_heads);
-        let num_kv_heads =
-            self.size_or(key, if has_default { default_kv_heads } else { num_heads })?;
-        if !num_heads.is_multiple_of(num_kv_heads) {
-            return Err(self.malformed(key, "a divisor of `num_attention_heads`"));
+        let num_kv_heads = if has_default { default_kv_heads } else { num_heads };
+        let default = AttentionHeads { num_heads, num_kv_heads, head_dim: default_head_dim };
+        self.heads_by(Some(key), "head_dim", default)
+    }
+
+    /// `default`, with the KV heads and the size of a head that these keys give.
+    pub(super) fn heads_by(
+        self,
+        kv_key: Option<&str>,
+        dim_key: &str,
+        default: AttentionHeads,
+    ) -> Result<AttentionHeads> {
+        let AttentionHeads { num_heads, mut num_kv_heads, head_dim } = default;
+        if let Some(key) = kv_key {
+            num_kv_heads = self.size_or(key, num_kv_heads)?;
+            if !num_heads.is_multiple_of(num_kv_heads) {
+                return Err(self.malformed(key, "a divisor of `num_attention_heads`"));
+            }
         }
-        let head_dim = self.size_or("head_dim", default_head_dim)?;
+        let head_dim = self.size_or(dim_key, head_dim)?;
         if head_dim == 0 || head_dim > HEAD_DIM_MAX || !head_dim.is_multiple_of(2) {
-            return Err(self.malformed("head_dim", &format!("an even number up to {HEAD_DIM_MAX}")));
+            return Err(self.malformed(dim_key, &format!("an even number up to {HEAD_DIM_MAX}")));
         }
         Ok(AttentionHeads { num_heads, num_kv_heads, head_dim })
+    }
+
+    /// The soft cap under `key`. A missing key means `default`, and a null means no cap.
+    pub(super) fn soft_cap(self, key: &str, default: Option<f32>) -> Result<Option<f32>> {
+        let cap = self.positive(key)?.map(|cap| cap as f32);
+        Ok(cap.or(default.filter(|_| !self.is_null(key))))
     }
 
     /// The config's `sliding_window`. A missing key means `default`, and a null means no window.

@@ -27,6 +27,12 @@ pub(super) struct Options {
     pub(super) default_positions: usize,
     /// With none, 10,000.
     pub(super) default_rope_theta: Option<f64>,
+    /// With none, whole heads always turn.
+    pub(super) default_partial_rope: Option<f64>,
+    /// With none, 10⁻⁶.
+    pub(super) default_epsilon: Option<f64>,
+    /// Whether one module, `qkv_proj`, gives the queries, keys and values.
+    pub(super) fused_qkv: bool,
     pub(super) qkv_bias: bool,
     pub(super) o_bias: bool,
     pub(super) mlp_bias: bool,
@@ -39,6 +45,8 @@ pub(super) struct Options {
 }
 
 pub(super) fn llama(config: Config, head: Head) -> Result<Architecture> {
+    // Checkpoints converted from other families keep these, and transformers' Llama does not read them.
+    config.ignore(&["sliding_window", "use_sliding_window"]);
     build(config, head, llama_options(config)?)
 }
 
@@ -73,6 +81,7 @@ pub(super) fn mistral(config: Config, head: Head) -> Result<Architecture> {
 }
 
 pub(super) fn qwen2(config: Config, head: Head) -> Result<Architecture> {
+    config.ignore(&["attention_bias"]);
     build(config, head, Options { qkv_bias: true, ..qwen(config)? })
 }
 
@@ -90,6 +99,7 @@ pub(super) fn qwen3(config: Config, head: Head) -> Result<Architecture> {
 
 fn qwen(config: Config) -> Result<Options> {
     let slides = config.flag("use_sliding_window", false)?;
+    config.ignore(&["sliding_window"]);
     let window = if slides { config.sliding_window(4096)? } else { None };
     let full_layers = config.number("max_window_layers")?.unwrap_or(28.0) as usize;
     Ok(Options {
@@ -105,7 +115,7 @@ pub(super) fn smollm3(config: Config, head: Head) -> Result<Architecture> {
     // The window has no default. Without `use_sliding_window`, transformers' attention kernels
     // disagree on a layer that `layer_types` calls sliding, so `layer_windows` gets none and refuses it.
     let slides = config.flag("use_sliding_window", false)?;
-    let has_window = slides && config.get("sliding_window").is_some();
+    let has_window = config.get("sliding_window").is_some() && slides;
     let window = has_window.then(|| config.size("sliding_window")).transpose()?;
     let attention_bias = config.flag("attention_bias", false)?;
     let options = Options {
@@ -152,7 +162,6 @@ pub(super) fn build_with(
     feed_forward: impl Fn(&mut BlockBuilder, usize, ValueId) -> ValueId,
 ) -> Result<Architecture> {
     config.require("hidden_act", &["silu", "swish"])?;
-    config.refuse_if_set(&["rope_interleaved"])?;
     let sizes = Sizes {
         vocab: config.size("vocab_size")?,
         hidden: config.size("hidden_size")?,
@@ -165,8 +174,9 @@ pub(super) fn build_with(
         options.default_head_dim.unwrap_or(sizes.hidden / num_heads),
     )?;
     let theta = options.default_rope_theta.unwrap_or(10_000.0);
-    let rope = config.rope(heads.head_dim, RopeDefaults::whole(theta))?;
-    let epsilon = config.number("rms_norm_eps")?.unwrap_or(1e-6) as f32;
+    let rope = config
+        .rope(heads.head_dim, RopeDefaults { theta, partial: options.default_partial_rope })?;
+    let epsilon = config.number("rms_norm_eps")?.or(options.default_epsilon).unwrap_or(1e-6) as f32;
     let norm = Norm { kind: NormKind::Rms, epsilon };
     let Multipliers { embedding, attention: scale, residual, logits } = options.multipliers;
 
@@ -177,7 +187,12 @@ pub(super) fn build_with(
     for (layer, sliding_window) in options.windows.iter().copied().enumerate() {
         model.layer(&format!("model.layers.{layer}."), |b, x| {
             let h = b.norm(x, "input_layernorm", norm);
-            let [mut q, mut k, v] = b.qkv_proj(h, QKV, heads, Linear::new(options.qkv_bias));
+            let linear = Linear::new(options.qkv_bias);
+            let [mut q, mut k, v] = if options.fused_qkv {
+                b.fused_qkv_proj(h, "self_attn.qkv_proj", heads, linear)
+            } else {
+                b.qkv_proj(h, QKV, heads, linear)
+            };
             if options.qk_norm {
                 q = b.head_norm(q, "self_attn.q_norm", norm, heads);
                 k = b.head_norm(k, "self_attn.k_norm", norm, heads);

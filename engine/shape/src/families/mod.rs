@@ -1,17 +1,22 @@
 //! The model families. Each has a function that writes its blocks from a Hugging Face `config.json`, and
 //! a line in [`FAMILIES`]. An option that would change the arithmetic, and that a family does not
-//! implement, is refused by name.
+//! implement, is refused by name: see `unread_keys.rs`.
 
+mod gemma2;
 mod gemma3;
+mod gemma4;
 mod gpt2;
+mod granite4;
 mod keys;
 mod llama;
+mod olmo2;
+mod phi3;
 
 use rollgraph_error::{Error, Result};
 use serde_json::Value;
 
 use crate::architecture::Architecture;
-use crate::config::Config;
+use crate::config::{Config, Reads};
 use crate::head::{Head, Purpose};
 use crate::multimodal::{MULTIMODAL, Multimodal, text_config};
 
@@ -29,7 +34,13 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "qwen2", tied: false, build: llama::qwen2 },
     Family { model_type: "qwen3", tied: false, build: llama::qwen3 },
     Family { model_type: "smollm3", tied: true, build: llama::smollm3 },
+    Family { model_type: "phi3", tied: false, build: phi3::phi3 },
+    Family { model_type: "olmo2", tied: false, build: olmo2::olmo2 },
+    Family { model_type: "granite", tied: false, build: llama::granite },
+    Family { model_type: "granitemoehybrid", tied: false, build: granite4::granite4 },
+    Family { model_type: "gemma2", tied: true, build: gemma2::gemma2 },
     Family { model_type: "gemma3_text", tied: true, build: gemma3::gemma3 },
+    Family { model_type: "gemma4_text", tied: true, build: gemma4::gemma4 },
     Family { model_type: "gpt2", tied: true, build: gpt2::gpt2 },
 ];
 
@@ -54,10 +65,11 @@ fn family_of(config: &Value) -> Option<&'static Family> {
 impl Architecture {
     /// The model that a `config.json` describes, with the head that `purpose` needs.
     pub fn from_config(config: &Value, purpose: Purpose) -> Result<Self> {
-        let config = Config(config);
+        let reads = Reads::default();
+        let config = Config::new(config, &reads);
         let model_type = config.text("model_type")?.unwrap_or("(none)");
         config.refuse_if_set(&["quantization_config", "add_cross_attention", "pruned_heads"])?;
-        let text = Config(text_config(config.0));
+        let text = config.within(text_config(config.0));
         if !text.flag("is_causal", true)? {
             return Err(text.unsupported("is_causal"));
         }
@@ -76,6 +88,13 @@ impl Architecture {
         let padding = text.get("pad_token_id").and_then(Value::as_u64);
         let padding = padding.and_then(|id| id.try_into().ok());
         let mut architecture = Self { padding, ..(family.build)(text, head)? };
+        text.refuse_unread_keys()?;
+        let switch = architecture.short_rope_positions();
+        let mut long = architecture.rope_tables.iter().filter_map(|rope| rope.long.as_ref());
+        if long.any(|long| Some(long.original_positions) != switch) {
+            let hint = "all layers need the same `original_max_position_embeddings`";
+            return Err(text.unsupported("rope_parameters").hint(hint));
+        }
         if Multimodal::of(config.0).is_some() {
             architecture.nest_names();
         }
@@ -117,6 +136,17 @@ mod tests {
     }
 
     #[test]
+    fn keys_that_change_nothing_are_not_refused() {
+        let config = json!({"model_type": "qwen2", "hidden_size": 32, "vocab_size": 9,
+            "num_attention_heads": 4, "intermediate_size": 8, "num_hidden_layers": 2,
+            "sliding_window": 4096, "clip_qkv": null, "logits_scaling": 1.0, "num_experts": 0,
+            "use_mrope": false, "pretraining_tp": 2, "tool_notes": {"scaling": 3},
+            "max_position_embeddings": 100, "rope_scaling": {"type": "yarn", "factor": 4}});
+        let architecture = Architecture::from_config(&config, Purpose::Language).unwrap();
+        assert_eq!(architecture.positions, 400, "YaRN extends the context");
+    }
+
+    #[test]
     fn what_is_not_implemented_is_refused_by_name() {
         for (change, named) in [
             (json!({"model_type": "gemma"}), "`gemma`"),
@@ -126,6 +156,39 @@ mod tests {
             (json!({"rope_parameters": {"full_attention": {}}}), "`full_attention`"),
             (json!({"rope_scaling": {}, "rope_parameters": {"rope_type": "axial"}}), "\"axial\""),
             (json!({"is_causal": false}), "`is_causal`"),
+            (json!({"clip_qkv": 8}), "`clip_qkv` = 8"),
+            (json!({"logits_scaling": 4}), "`logits_scaling`"),
+            (json!({"num_local_experts": 4}), "`num_local_experts`"),
+            (json!({"rope_interleaved": true}), "`rope_interleaved`"),
+            (json!({"rope_parameters": {"llama_4_scaling_beta": 0.1}}), "`llama_4_scaling_beta`"),
+            (
+                json!({"rope_scaling": {"type": "longrope", "factor": 2, "short_factor": [1],
+                "original_max_position_embeddings": 8}}),
+                "`short_factor`",
+            ),
+            (json!({"model_type": "mistral", "mlp_bias": true}), "`mlp_bias`"),
+            (json!({"model_type": "olmo2", "sliding_window": 8}), "`sliding_window`"),
+            (
+                json!({"model_type": "phi3", "partial_rotary_factor": 1.5}),
+                "`partial_rotary_factor`",
+            ),
+            (
+                json!({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"]}),
+                "`layer_types`",
+            ),
+            (
+                json!({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}),
+                "`use_bidi",
+            ),
+            (
+                json!({"model_type": "gemma4_text", "num_kv_shared_layers": 1}),
+                "`num_kv_shared_layers`",
+            ),
+            (
+                json!({"model_type": "gemma4_text", "per_layer_config": {"01": {"skip": ["mlp"]}}}),
+                "`skip`",
+            ),
+            (json!({"model_type": "gemma4_text"}), "`vocab_size_per_layer_input`"),
             (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
             (json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
             (json!({"num_key_value_heads": 3}), "`num_key_value_heads`"),

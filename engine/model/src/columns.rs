@@ -1,0 +1,77 @@
+//! Cuts values into columns and joins them, on one rank or among the TP ranks.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rollgraph_device::Buffer;
+use rollgraph_error::Result;
+use rollgraph_shape::{Columns, even_share};
+
+use crate::mesh::Mesh;
+
+/// The outputs of `op`. Its backward pass is [`Columns::inverse`] of their gradients.
+pub(crate) fn rearrange(
+    mesh: &Mesh,
+    op: &Columns,
+    inputs: Vec<Arc<Buffer>>,
+) -> Result<Vec<Arc<Buffer>>> {
+    let device = mesh.device;
+    let cut = |width: usize, cols: Range<usize>| {
+        let x = inputs[0].matrix(width);
+        device.dense(x.part(0..x.rows(), cols))
+    };
+    let outputs = match *op {
+        Columns::Split(ref widths) if inputs[0].is_empty() => {
+            return Ok(vec![Arc::clone(&inputs[0]); widths.len()]);
+        }
+        _ if inputs[0].is_empty() => return Ok(vec![Arc::clone(&inputs[0])]),
+        Columns::AllGather { .. } | Columns::Shard { .. } if mesh.layout.tp == 1 => {
+            return Ok(inputs);
+        }
+        Columns::AllGather { width, units } => {
+            vec![all_gather_columns(mesh, &inputs[0], width, units)?]
+        }
+        Columns::Shard { width, units } => {
+            vec![cut(width, share(mesh, mesh.rank.tp, width, units))]
+        }
+        Columns::Split(ref widths) => {
+            ranges(widths).map(|cols| cut(widths.iter().sum(), cols)).collect()
+        }
+        Columns::Concat(ref widths) => {
+            let width: usize = widths.iter().sum();
+            let mut joined = device.scratch(inputs[0].len() / widths[0] * width);
+            for (part, cols) in inputs.iter().zip(ranges(widths)) {
+                device.copy(part.matrix(cols.len()), &mut joined, cols.start, width);
+            }
+            vec![joined]
+        }
+    };
+    Ok(outputs.into_iter().map(Arc::new).collect())
+}
+
+/// Rows of `width` values, from each TP rank's `local` share of their `units`.
+fn all_gather_columns(mesh: &Mesh, local: &Buffer, width: usize, units: usize) -> Result<Buffer> {
+    let device = mesh.device;
+    let shares = Vec::from_iter((0..mesh.layout.tp).map(|tp| share(mesh, tp, width, units)));
+    let rows = local.len() / shares[mesh.rank.tp].len();
+    let mut whole = device.scratch(rows * width);
+    let parts = Vec::from_iter(shares.iter().map(|cols| cols.start * rows..cols.end * rows));
+    let mut by_rank = device.scratch(rows * width);
+    device.copy(local.view(), &mut by_rank, parts[mesh.rank.tp].start, local.len());
+    device.all_gather(&mesh.tp, &mut by_rank, &parts)?;
+    for (cols, part) in shares.into_iter().zip(parts) {
+        device.copy(by_rank.slice(part).with_cols(cols.len()), &mut whole, cols.start, width);
+    }
+    Ok(whole)
+}
+
+/// The columns of TP rank `tp`.
+fn share(mesh: &Mesh, tp: usize, width: usize, units: usize) -> Range<usize> {
+    let own = even_share(units, mesh.layout.tp, tp);
+    own.start * (width / units)..own.end * (width / units)
+}
+
+/// The columns of each of some parts that lie side by side.
+fn ranges(widths: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    widths.iter().scan(0, |next, width| Some(std::mem::replace(next, *next + width)..*next))
+}
