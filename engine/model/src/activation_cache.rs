@@ -10,6 +10,7 @@ use rollgraph_shape::{ACTIVATION_CACHE_SHARE, CACHED_LAYERS_ON_GPUS, Footprint, 
 
 use crate::batch::{Batch, PrefixHash};
 use crate::block::Activations;
+use crate::kv_cache::KvCache;
 use crate::mesh::Mesh;
 use crate::tape::{RowRef, Tape};
 use crate::weights::Weights;
@@ -84,9 +85,9 @@ impl ActivationCache {
     }
 
     /// Evicts enough to take a pass over `batch`, and returns what to save of that pass.
-    pub(crate) fn admit(&mut self, batch: &Batch, kv_cache_tokens: usize) -> Option<Kept> {
+    pub(crate) fn admit(&mut self, batch: &Batch, kv_cache: &KvCache) -> Option<Kept> {
         let before = self.kept();
-        self.kv_cache_bytes = self.kv_cache_bytes.max(self.footprint.cache_bytes(kv_cache_tokens));
+        self.kv_cache_bytes = self.kv_cache_bytes.max(kv_cache.bytes(self.footprint.kv()));
         self.tokens.rows += batch.tokens().rows;
         self.tokens.outputs += batch.tokens().outputs;
         let kept = self.kept();

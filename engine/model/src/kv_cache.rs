@@ -3,28 +3,64 @@
 use std::collections::BTreeSet;
 
 use rollgraph_device::{Device, PAGE_TOKENS, PagePool, PageSpan, Pages};
-use rollgraph_shape::{Architecture, Unit};
+use rollgraph_shape::{Architecture, Attention, KvFootprint};
 
 use crate::mesh::Mesh;
 
 /// The keys and values of this rank's heads. Dropping it returns every page to the device.
+///
+/// For decoding, a page has two parts: one for the layers with a sliding window, which is freed once
+/// the page is outside every sequence's window, and one for the other layers.
 pub(crate) struct KvCache {
     pool: PagePool,
-    /// Where each of the model's layers starts within a page, if it is one of this stage's.
-    layer_starts: Vec<usize>,
+    window_pool: PagePool,
+    /// The longest window, if pages outside it are freed.
+    window: Option<usize>,
+    /// Where each of the model's layers lies within a page, if it is one of this stage's.
+    layer_places: Vec<LayerPlace>,
     /// The reference count of each page. A page gets its memory when a pass first needs it.
     ref_counts: Vec<usize>,
     /// The pages whose reference count is 0.
     free: BTreeSet<usize>,
+    /// Whether each page is in use but has lost its part of `window_pool`, and the number of such pages.
+    is_outside: Vec<bool>,
+    outside_pages: usize,
 }
 
-/// Each layer of this rank's stage, with the values that it needs of a page.
-fn layer_lens(mesh: &Mesh, architecture: &Architecture) -> impl Iterator<Item = (usize, usize)> {
-    architecture.layers_of(mesh.layout, mesh.rank).map(|layer| {
-        let attention = architecture.block(Unit::Layer(layer)).attention();
-        let heads = attention.map(|attention| attention.local_heads(mesh.layout.tp, mesh.rank.tp));
-        (layer, heads.map_or(0, |heads| heads.page_len()))
+#[derive(Clone, Copy, Default)]
+struct LayerPlace {
+    is_in_window_pool: bool,
+    start: usize,
+}
+
+/// The pages that are within the sliding window of some sequence.
+pub(crate) struct Windows {
+    window: usize,
+    is_kept: Vec<bool>,
+}
+
+impl Windows {
+    /// Keeps what the token after the block table `spans` attends to.
+    pub(crate) fn keep_end_of<'a>(&mut self, spans: impl DoubleEndedIterator<Item = &'a PageSpan>) {
+        last_pages(spans, self.window).for_each(|page| self.is_kept[page] = true);
+    }
+}
+
+/// The pages of the last `tokens` of `spans`.
+fn last_pages<'a>(
+    spans: impl DoubleEndedIterator<Item = &'a PageSpan>,
+    mut tokens: usize,
+) -> impl Iterator<Item = usize> {
+    spans.rev().map_while(move |span| {
+        let is_wanted = tokens > 0;
+        tokens = tokens.saturating_sub(span.len);
+        is_wanted.then_some(span.page)
     })
+}
+
+/// The values that a layer with `attention` needs of a page on this rank.
+fn page_len(mesh: &Mesh, attention: Attention) -> usize {
+    attention.local_heads(mesh.layout.tp, mesh.rank.tp).page_len()
 }
 
 /// The part of `context` that holds its first `tokens`.
@@ -47,23 +83,37 @@ impl KvCache {
     /// A cache that keeps every layer of the stage, for decoding.
     pub(crate) fn persistent(mesh: &Mesh, architecture: &Architecture) -> Self {
         let mut cache = Self::transient(mesh, architecture);
-        let mut page_len = 0;
-        for (layer, len) in layer_lens(mesh, architecture) {
-            cache.layer_starts[layer] = page_len;
-            page_len += len;
+        let mut lens = [0; 2];
+        let layers = architecture.layers_of(mesh.layout, mesh.rank);
+        for (layer, attention, owner) in architecture.kv_owners(layers) {
+            if owner != layer {
+                // It stores the same keys and values again.
+                cache.layer_places[layer] = cache.layer_places[owner];
+                continue;
+            }
+            let is_in_window_pool = attention.sliding_window.is_some();
+            let len = &mut lens[usize::from(is_in_window_pool)];
+            cache.layer_places[layer] = LayerPlace { is_in_window_pool, start: *len };
+            *len += page_len(mesh, attention);
         }
-        cache.pool = PagePool::new(page_len);
+        [cache.pool, cache.window_pool] = lens.map(PagePool::new);
+        cache.window = architecture.window_max();
         cache
     }
 
     /// A cache that each layer overwrites, for a batch that holds its whole context.
     pub(crate) fn transient(mesh: &Mesh, architecture: &Architecture) -> Self {
-        let page_len = layer_lens(mesh, architecture).map(|(_, len)| len).max().unwrap_or(0);
+        let layers = architecture.kv_owners(architecture.layers_of(mesh.layout, mesh.rank));
+        let longest = layers.map(|(_, attention, _)| page_len(mesh, attention)).max();
         Self {
-            pool: PagePool::new(page_len),
-            layer_starts: vec![0; architecture.layers()],
+            pool: PagePool::new(longest.unwrap_or(0)),
+            window_pool: PagePool::new(0),
+            window: None,
+            layer_places: vec![LayerPlace::default(); architecture.layers()],
             ref_counts: Vec::new(),
             free: BTreeSet::new(),
+            is_outside: Vec::new(),
+            outside_pages: 0,
         }
     }
 
@@ -91,6 +141,7 @@ impl KvCache {
     fn new_page(&mut self) -> usize {
         let page = self.free.pop_first().unwrap_or_else(|| {
             self.ref_counts.push(0);
+            self.is_outside.push(false);
             self.ref_counts.len() - 1
         });
         self.ref_counts[page] = 1;
@@ -107,6 +158,8 @@ impl KvCache {
             self.ref_counts[span.page] -= 1;
             if self.ref_counts[span.page] == 0 {
                 self.pool.release(span.page);
+                self.window_pool.release(span.page);
+                self.outside_pages -= usize::from(std::mem::take(&mut self.is_outside[span.page]));
                 self.free.insert(span.page);
             }
         }
@@ -116,19 +169,54 @@ impl KvCache {
         self.ref_counts.len() - self.free.len()
     }
 
-    /// The capacity of the pages in use, in tokens.
-    pub(crate) fn tokens(&self) -> usize {
-        self.used_pages() * PAGE_TOKENS
+    /// The bytes of the pages in use, on the rank where they are largest.
+    pub(crate) fn bytes(&self, footprint: KvFootprint) -> usize {
+        footprint.bytes(self.used_pages() * PAGE_TOKENS, self.outside_pages * PAGE_TOKENS)
+    }
+
+    pub(crate) fn has_windows(&self) -> bool {
+        self.window.is_some()
+    }
+
+    /// An empty set of windows, if the model has any.
+    pub(crate) fn windows(&self) -> Option<Windows> {
+        Some(Windows { window: self.window?, is_kept: vec![false; self.ref_counts.len()] })
+    }
+
+    /// Frees the sliding-window layers' part of each page that `windows` do not keep.
+    pub(crate) fn free_outside(&mut self, windows: &Windows) {
+        for (page, is_kept) in windows.is_kept.iter().enumerate() {
+            if !is_kept && self.ref_counts[page] > 0 && !self.is_outside[page] {
+                self.window_pool.release(page);
+                self.is_outside[page] = true;
+                self.outside_pages += 1;
+            }
+        }
+    }
+
+    /// Whether all is still cached that a token after the first `tokens` of `spans` attends to.
+    pub(crate) fn can_continue(&self, spans: &[PageSpan], tokens: usize) -> bool {
+        self.window.is_none_or(|window| {
+            last_pages(first_tokens(spans, tokens).iter(), window)
+                .all(|page| !self.is_outside[page])
+        })
     }
 
     /// Gives memory to the pages that are new since the last pass.
     pub(crate) fn allocate(&mut self, device: &dyn Device) {
         let used = (0..self.ref_counts.len()).filter(|page| self.ref_counts[*page] > 0);
-        self.pool.allocate(device, used);
+        if self.window_pool.page_len() > 0 {
+            self.window_pool.allocate(device, used.clone().filter(|page| !self.is_outside[*page]));
+        }
+        if self.pool.page_len() > 0 {
+            self.pool.allocate(device, used);
+        }
     }
 
     /// Every page's part for `layer`.
     pub(crate) fn layer(&mut self, layer: usize) -> Pages<'_> {
-        Pages { start: self.layer_starts[layer], pool: &mut self.pool }
+        let LayerPlace { is_in_window_pool, start } = self.layer_places[layer];
+        let pool = if is_in_window_pool { &mut self.window_pool } else { &mut self.pool };
+        Pages { start, pool }
     }
 }

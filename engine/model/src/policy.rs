@@ -40,7 +40,7 @@ impl<'a> Policy<'a> {
         let is_saved = is_reusable && !batch.ids.is_empty();
         let mut cache =
             self.activations.as_deref_mut().filter(|own| is_saved && own.is_for(stage.weights));
-        let kept = cache.as_mut().and_then(|cache| cache.admit(batch, kv_cache.tokens()));
+        let kept = cache.as_mut().and_then(|cache| cache.admit(batch, kv_cache));
         let saved =
             kept.map_or(SavedLayers::NONE, |kept| SavedLayers { first: 0, whole: kept.layers });
         let tape = stage.forward_alone(batch, kv_cache, saved)?;

@@ -5,6 +5,7 @@ use rollgraph_numerics::DType;
 use crate::architecture::Architecture;
 use crate::block::Block;
 use crate::head::Head;
+use crate::kv_footprint::KvFootprint;
 use crate::layout::Layout;
 
 /// The part of the memory budget that the activations saved from a rollout may take. The nodes that run
@@ -22,8 +23,7 @@ pub struct Footprint {
     input_bytes: usize,
     /// The other values that a layer saves for its backward pass.
     rest_bytes: usize,
-    /// A layer's keys and values.
-    cached_bytes: usize,
+    kv: KvFootprint,
     logits_bytes: usize,
 }
 
@@ -55,10 +55,6 @@ impl Footprint {
             let saved = block.values().iter().filter(|value| value.is_saved);
             saved.map(|value| value.dtype.bytes(value.local_width(layout.tp))).sum::<usize>()
         };
-        let kv_bytes = |block: &Block| {
-            let heads = block.attention().map(|attention| attention.local_heads(layout.tp, 0));
-            heads.map_or(0, |heads| DType::F32.bytes(2 * heads.kv * heads.dim))
-        };
         let logits = match architecture.head {
             Head::Vocabulary { .. } => architecture.vocab.div_ceil(layout.tp),
             Head::Scalars { .. } => 0,
@@ -68,7 +64,7 @@ impl Footprint {
             layers: architecture.layers().div_ceil(layout.pp),
             input_bytes: most(&input_bytes),
             rest_bytes: most(&|block| saved_bytes(block) - input_bytes(block)),
-            cached_bytes: most(&kv_bytes),
+            kv: KvFootprint::new(DType::F32, architecture, layout),
             logits_bytes: DType::F32.bytes(logits),
         }
     }
@@ -89,9 +85,14 @@ impl Footprint {
             + if kept.logits { tokens.outputs * self.logits_bytes } else { 0 }
     }
 
-    /// The bytes of a KV cache of `tokens`.
+    /// The bytes of a KV cache of `tokens`, of which none has left a sliding window.
     pub fn cache_bytes(self, tokens: usize) -> usize {
-        tokens * self.layers * self.cached_bytes
+        self.kv.bytes(tokens, 0)
+    }
+
+    /// The footprint of the KV cache.
+    pub fn kv(self) -> KvFootprint {
+        self.kv
     }
 
     /// As [`kept`](Self::kept), for one of `passes` that are in flight, and with memory left for the

@@ -72,6 +72,8 @@ impl Decoder {
         pass: &mut ScheduledPass,
     ) -> Option<Arc<CachedPrompt>> {
         let room = self.sampling.max_batch_tokens.saturating_sub(pass.batch.ids.len());
+        // A restored response adds its first page in the same pass.
+        let room = room.min(self.chunk_limit(1));
         let mut prefilled = self.prefill(prompt, root, room, version, &mut pass.batch);
         if let Some(earlier) = &self.slots[slot].partial
             && Arc::ptr_eq(&earlier.prompt, prompt)

@@ -7,6 +7,7 @@ mod requests;
 mod schedule;
 mod seen;
 mod top_logprobs;
+mod windows;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 
 use rollgraph_device::{PAGE_TOKENS, PageSpan, SamplingParams, mix};
 use rollgraph_error::{Error, Result};
-use rollgraph_shape::{Architecture, Footprint};
+use rollgraph_shape::{Architecture, Footprint, KvFootprint};
 
 use self::chunks::PartialPrompt;
 use self::prefix_cache::PrefixCache;
@@ -49,6 +50,7 @@ pub struct Decoder {
     prefix_cache: PrefixCache,
     /// The size of a page on the rank where it is largest, so that all ranks count alike.
     page_bytes: usize,
+    footprint: KvFootprint,
     sequences: BTreeMap<usize, RunningSequence>,
     /// One slot for each pipeline stage, which keeps the whole pipeline busy.
     slots: Vec<MicroBatchSlot>,
@@ -144,6 +146,7 @@ struct RunningSequence {
 impl Decoder {
     /// A decoder with no requests.
     pub fn new(mesh: &Mesh, architecture: &Architecture, sampling: Sampling) -> Self {
+        let footprint = Footprint::new(architecture, mesh.layout).kv();
         Self {
             sampling: Sampling { end_ids: &[], ..sampling },
             defaults: RequestSettings::new(sampling, 0),
@@ -152,7 +155,8 @@ impl Decoder {
             short_positions: architecture.short_rope_positions(),
             cache: KvCache::persistent(mesh, architecture),
             prefix_cache: PrefixCache::default(),
-            page_bytes: Footprint::new(architecture, mesh.layout).cache_bytes(PAGE_TOKENS),
+            page_bytes: footprint.bytes(PAGE_TOKENS, 0),
+            footprint,
             sequences: BTreeMap::new(),
             slots: (0..mesh.layout.pp).map(|_| MicroBatchSlot::default()).collect(),
             next_slot: 0,
@@ -285,6 +289,7 @@ impl Decoder {
                 top,
             });
         }
+        self.free_outside_windows();
         self.next_slot = (slot + 1) % self.slots.len();
         self.process_outputs(mesh, self.next_slot)
     }

@@ -43,6 +43,10 @@ impl PrefixCache {
         before.into_iter().chain(after).map(|(ids, entry)| (&ids[..], &entry.cached))
     }
 
+    pub(super) fn prompts(&self) -> impl Iterator<Item = &Arc<CachedPrompt>> {
+        self.entries.values().map(|entry| &entry.cached)
+    }
+
     fn oldest(&self) -> Option<Arc<[u32]>> {
         self.by_age.values().next().cloned()
     }

@@ -94,21 +94,18 @@ impl Decoder {
         }
     }
 
-    fn pages_max(&self) -> usize {
-        self.sampling.kv_cache_bytes / self.page_bytes
-    }
-
     pub(super) fn free_pages(&self) -> usize {
-        self.pages_max().saturating_sub(self.cache.used_pages())
+        self.sampling.kv_cache_bytes.saturating_sub(self.cache.bytes(self.footprint))
+            / self.page_bytes
     }
 
     fn check_fits_alone(&self, prompt_tokens: usize, response_tokens: usize) -> Result<()> {
         let pages = prompt_tokens.div_ceil(PAGE_TOKENS) + response_tokens.div_ceil(PAGE_TOKENS);
-        if pages <= self.pages_max() {
+        let needed = self.footprint.sequence_bytes(pages * PAGE_TOKENS);
+        let budget = self.sampling.kv_cache_bytes;
+        if needed <= budget {
             return Ok(());
         }
-        let needed = pages * self.page_bytes;
-        let budget = self.sampling.kv_cache_bytes;
         Err(Error::run(format!(
             "one sequence does not fit in the KV cache: {prompt_tokens} tokens of prompt and \
              {response_tokens} of response need {needed} bytes, and the budget is {budget}"
@@ -204,7 +201,10 @@ impl Decoder {
         let partial = self.slots.iter().filter_map(|slot| Some(slot.partial.as_ref()?.prefilled()));
         let finished = finished.chain(partial.filter(|(_, prefix)| prefix.version == version));
         let candidates = candidates.chain(finished.map(|(other, prefix)| (common(other), prefix)));
-        let candidates = candidates.filter(|(_, prefix)| prefix.hash.is_long() == root.is_long());
+        let candidates = candidates.filter(|(common, prefix)| {
+            prefix.hash.is_long() == root.is_long()
+                && self.cache.can_continue(&prefix.spans, *common)
+        });
         let (shared, mut spans) = match candidates.max_by_key(|(common, _)| *common) {
             Some((common, prefix)) => (common, first_tokens(&prefix.spans, common)),
             None => (0, Vec::new()),
@@ -222,7 +222,10 @@ impl Decoder {
         let siblings = self.sequences.range(self.sequences[&seq_id].siblings.clone());
         let mut prefixes =
             siblings.filter_map(|(_, sibling)| Some(&sibling.cached.as_ref()?.prefix));
-        prefixes.find(|prefix| prefix.hash.is_long() == self.root_of(seq_id).is_long())
+        prefixes.find(|prefix| {
+            prefix.hash.is_long() == self.root_of(seq_id).is_long()
+                && self.cache.can_continue(&prefix.spans, usize::MAX)
+        })
     }
 
     /// The hash before the first token of a response's prompt, at the response's present length.
@@ -276,6 +279,7 @@ impl Decoder {
             true => budget.saturating_sub(pass.batch.ids.len()).max(1),
             false => budget.max(PAGE_TOKENS),
         };
+        let chunk = chunk.min(self.chunk_limit(0));
         let RunningSequence { response, cached, .. } = &self.sequences[&seq_id];
         let cached = cached.as_ref().expect("a scheduled response is in the KV cache");
         let fresh = cached.tokens..response.ids.len().min(cached.tokens.saturating_add(chunk));

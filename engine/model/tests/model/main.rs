@@ -6,6 +6,7 @@ mod long_rope;
 mod preemption;
 mod savings;
 mod serving;
+mod windows;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -36,8 +36,11 @@ fn responses_are_the_same_to_the_bit_and_the_cache_keeps_to_its_budget() {
                         .for_each(|response| found[response] = decoder.take(response));
                 }
                 let what = format!("{} {precision:?} in {pages} pages", model.name);
-                assert!(found == expected && decoder.take_preemptions() > 0, "{what}");
-                assert_eq!(most, kv_cache_bytes, "{what}");
+                assert!(found == expected && most <= kv_cache_bytes, "{what}");
+                // What a sliding window frees leaves room; `windows.rs` has those models preempt.
+                if weights.architecture().window_max().is_none() {
+                    assert!(decoder.take_preemptions() > 0 && most == kv_cache_bytes, "{what}");
+                }
                 assert_eq!(mesh.device.used_and_peak_bytes().0, idle_bytes, "{what}");
             }
         });

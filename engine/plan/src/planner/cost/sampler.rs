@@ -59,7 +59,7 @@ impl ReplicaCost<'_> {
         let smallest = budget_in(0);
         let tokens =
             pages((sample.rows - sample.outputs) as usize) + pages(sample.outputs as usize);
-        let sequence_bytes = model.footprint.cache_bytes(tokens as usize);
+        let sequence_bytes = model.footprint.kv().sequence_bytes(tokens as usize);
         let mut budget_bytes = 0;
         while own_cache_bytes.is_none() && derived(budget_bytes).kv_cache_bytes < sequence_bytes {
             budget_bytes = sequence_bytes.max(budget_bytes + budget_bytes / 100);
@@ -104,6 +104,8 @@ impl ReplicaCost<'_> {
         while waiting.peek().is_some() || !active.is_empty() {
             let mut batch = PassSize::default();
             let mut cache = active.first().map_or(0.0, |(row, _)| pages(row.shared));
+            let kv = model.footprint.kv();
+            let mut outside = 0.0;
             for (row, done) in &active {
                 let responses =
                     row.responses.iter().filter(|response| *response > done).count() as f64;
@@ -113,6 +115,9 @@ impl ReplicaCost<'_> {
                 batch.cached += row.prompt as f64 + responses * *done as f64;
                 batch.pairs += (responses - 1.0) * row.prompt as f64;
                 cache += pages(row.prompt - row.shared) + responses * pages(*done);
+                let of_prompt = kv.tokens_outside(row.prompt + done).min(row.prompt);
+                outside += of_prompt.saturating_sub(row.shared) as f64
+                    + responses * kv.tokens_outside(*done) as f64;
             }
             let decoding = active.len();
             let slots = |active: usize| active.clamp(1, stages) as f64;
@@ -145,7 +150,7 @@ impl ReplicaCost<'_> {
                 pairs: batch.pairs / slots,
                 cached: batch.cached / slots,
             };
-            let cache_bytes = model.footprint.cache_bytes(cache as usize) as f64;
+            let cache_bytes = kv.bytes(cache as usize, outside as usize) as f64;
             if cache_bytes > fullest.cache_bytes {
                 fullest = PeakKvCache { cache_bytes, responses: batch.outputs };
             }
