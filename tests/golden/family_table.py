@@ -40,6 +40,9 @@ class Family:
     outer: dict[str, Any] | None = None
     # The class that loads it.
     auto: Any = AutoModelForCausalLM
+    # The endings of the names of tensors that get smaller values, or attention would be all but
+    # one-hot.
+    damped: tuple[str, ...] = ()
 
     def config(self) -> Any:
         keys = SIZES | self.keys
@@ -79,6 +82,7 @@ GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.7,
 }
+QK_NORMS = ("q_norm.weight", "k_norm.weight")
 SLIDING, FULL = "sliding_attention", "full_attention"
 # As E2B and E4B are: embeddings for each layer, and layers that share keys and values.
 SMALL_GEMMA4 = {
@@ -143,9 +147,12 @@ FAMILIES: dict[str, Family] = {
             "attn_logit_softcapping": 3.0,
             "final_logit_softcapping": 4.0,
         },
+        damped=("norm.weight", "q_proj.weight", "k_proj.weight"),
     ),
-    "gemma4": Family("gemma4_text", SMALL_GEMMA4),
-    "gemma4_vision": Family("gemma4", LARGE_GEMMA4, outer={"vision_config": GEMMA4_VISION}),
+    "gemma4": Family("gemma4_text", SMALL_GEMMA4, damped=QK_NORMS),
+    "gemma4_vision": Family(
+        "gemma4", LARGE_GEMMA4, outer={"vision_config": GEMMA4_VISION}, damped=QK_NORMS
+    ),
     "qwen2_yarn": Family("qwen2", YARN),
     "qwen3_yarn": Family("qwen3", {"head_dim": 10, **UNTRUNCATED_YARN}),
 }
@@ -164,6 +171,8 @@ def randomize(name: str, model: Any) -> None:
                 tensor.normal_(1.0, 0.2)
             else:
                 tensor.normal_(0.0, 0.25)
+            if key.endswith(FAMILIES[name].damped):
+                tensor *= 0.4
 
 
 def write(name: str, folder: Path) -> None:

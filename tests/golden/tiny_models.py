@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 import transformers
-from family_table import FAMILIES
+from family_table import FAMILIES, randomize
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
@@ -157,9 +157,8 @@ def save(name: str, auto: Any, config: Any, tokenizer: Any, dtype: torch.dtype) 
                 parameter.normal_(1.0, 0.2)
             else:
                 parameter.normal_(0.0, 0.25)
-        for key, buffer in model.named_buffers():
-            if key.endswith("layer_scalar"):
-                buffer.normal_(1.0, 0.2)
+    if name in FROM_TABLE:
+        randomize(name, model)
     model.to(dtype).save_pretrained(folder, max_shard_size="30KB" if name == "llama3" else "1GB")
     tokenizer.save_pretrained(folder)
     return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
@@ -174,7 +173,9 @@ def causal(name: str, config: Any, tokenizer: Any, dtype: torch.dtype) -> None:
         return
     model = save(name, CausalLM, config, tokenizer, dtype)
     # Torch gives the pad id's embedding no gradient. Here that id also closes turns, so it learns.
-    model.get_input_embeddings().padding_idx = None
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None
     ids = torch.randint(VOCABULARY, (PROMPT_TOKENS + RESPONSE_TOKENS,))
     # A pad or end id inside a prompt is a token like any other, and a repeated id sums gradients.
     ids[5], ids[20], ids[39] = 3, 1, ids[11]

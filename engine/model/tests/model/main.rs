@@ -84,7 +84,8 @@ fn no_gradient_is_silently_missing() {
                 continue;
             }
             let norm = norm(gradient);
-            let step = 5e-3;
+            // A steep loss is also curved, so it takes a shorter step.
+            let step = (0.2 / norm).min(5e-3);
             let [above, below] = [step, -step]
                 .map(|step| loss(&model.scores(&model.moved(index, gradient, step / norm))));
             let what = format!("{} of {}", tensors[index].name, model.name);
