@@ -63,14 +63,16 @@ def compare_exports(base: Any, merged: Any, out: Path) -> tuple[bool, str]:
     return gap <= 1e-3 and moved > 100 * gap, measured
 
 
-def check_policy(binary: str, name: str, folder: Path, flags: str = "") -> Checks:
+def check_policy(
+    binary: str, name: str, folder: Path, flags: str = "", load_base: Callable[[str], Any] = load
+) -> Checks:
     """The second step, in which neither factor is zero, from the adapter that the first one left."""
     out, first = folder / "policy", folder / "first"
     train(binary, "grpo", name, out, f"{GRPO} {flags} --steps 1")
     shutil.copytree(out / "adapter", first)
     train(binary, "grpo", name, out, f"{GRPO} {flags} --steps 2 --resume")
 
-    run, actor = Run(out), adapted(load(name), first)
+    run, actor = Run(out), adapted(load_base(name), first)
     groups = run.groups(2)
     samples = [sample for group in groups for sample in group]
     rewards = torch.tensor([[s.reward for s in group] for group in groups], dtype=torch.float64)
@@ -96,7 +98,7 @@ def check_policy(binary: str, name: str, folder: Path, flags: str = "") -> Check
     return [
         (gap <= 1e-3, f"log-probs: at most {gap:.1e} apart, over {tokens} tokens"),
         (error <= 2e-3, f"gradients: at most {error:.1e} of their size apart, in {len(errors)}"),
-        compare_exports(load(name), load(out / "model"), out),
+        compare_exports(load_base(name), load(out / "model"), out),
     ]
 
 

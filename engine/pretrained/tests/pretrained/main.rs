@@ -4,6 +4,7 @@ mod classifiers;
 mod folders;
 mod fuzz;
 mod hub;
+mod quantized;
 mod templates;
 mod tokens;
 mod weights;

@@ -111,8 +111,12 @@ impl Sources {
     /// The checksums of `job`. They cover every weight, so a job computes them only once.
     pub(crate) fn of(job: &Job) -> Result<Self> {
         let read = || {
-            let models =
-                job.files.iter().map(|(name, files)| Ok((name.clone(), files.checksum()?)));
+            // Models of one source, such as an actor and its reference, read its files once.
+            let mut by_source = BTreeMap::new();
+            let models = job.files.iter().map(|(name, files)| {
+                let checksum = by_source.entry(files.name()).or_insert_with(|| files.checksum());
+                Ok((name.clone(), checksum.clone()?))
+            });
             let main = job.main_copy().map(|copy| &job.files[&job.plan.copies[copy].model]);
             Ok(Self {
                 models: models.collect::<Result<_>>()?,
