@@ -16,7 +16,7 @@ pub(crate) const WIDE: usize = 8;
 #[derive(Clone, Copy)]
 pub(crate) struct Values {
     address: Address,
-    dtype: DType,
+    pub(crate) dtype: DType,
 }
 
 impl Values {

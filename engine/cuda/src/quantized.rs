@@ -3,10 +3,10 @@
 
 use rollgraph_device::{Buffer, DType, QuantizedWeights, View};
 
-use crate::Grid;
 use crate::dtypes::{Values, suits_wide_loads, wide_grid};
 use crate::gpu::Gpu;
 use crate::stream::{Stream, words};
+use crate::{Cost, Grid};
 
 impl Stream {
     /// Dequantises the rows of `from` to `to`, `stride` apart.
@@ -20,6 +20,8 @@ impl Stream {
                 true => (c"dequantize_rows_wide", wide_grid(from.len())),
                 false => (c"dequantize_rows", Grid::values(from.len())),
             };
+        let grid =
+            grid.costing(Cost::bytes(from.dtype().bytes(from.len()) + to.dtype.bytes(from.len())));
         let words = self.address(buffer.view());
         let is_nf4 = from.dtype() == DType::Nf4;
         let arguments =
@@ -36,8 +38,9 @@ impl QuantizedWeights for Gpu {
         let len = blocks.rows() * cols;
         let mut to = stream.buffer(len);
         let arguments = words![stream.write(&mut to), stream.address(blocks), len, cols, stride];
+        let grid = Grid::values(len).costing(Cost::of(&[blocks, to.view()]));
         // SAFETY: the rows are whole blocks, and `to` has the words of each.
-        unsafe { stream.launch(c"copy_words", Grid::values(len), &arguments) };
+        unsafe { stream.launch(c"copy_words", grid, &arguments) };
         to
     }
 }
