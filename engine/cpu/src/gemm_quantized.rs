@@ -10,7 +10,7 @@ use std::ops::Range;
 use crate::gemm::{SharedOutput, TASK_WORK_MIN, blocks, even_parts};
 use crate::pack::{Operand, aligned, transpose_to};
 use crate::quantized::NarrowMat;
-use crate::tile::{Microkernel, Prefetch, Tile};
+use crate::tile::{Microkernel, Tile};
 use crate::{Cpu, Mat, MatMut, values_per_word};
 
 /// The depth that is dequantised and summed before partial results are stored, to be resumed.
@@ -93,7 +93,7 @@ impl Cpu {
                         let piece = strip.part(rows.clone(), depth.clone());
                         let values = aligned(values, piece.rows * piece.cols);
                         piece.dequantize(self.simd, values);
-                        piece.prefetch_below(STRIP_ROWS);
+                        let done = depth.start * strip.rows + rows.start * depth.len();
                         let left = Operand::rows(Mat::new(values, piece.cols));
                         let left = left.words(self.simd, self.precision, words).mat;
                         let block = Tile {
@@ -107,7 +107,7 @@ impl Cpu {
                             c: results[rows.start * wide..].as_mut_ptr(),
                             c_stride: wide,
                             resume: depth.start > 0,
-                            ahead: Prefetch::NONE,
+                            ahead: strip.prefetch_below(done, left.rows, per_word),
                         };
                         // SAFETY: the panels are whole, and `results` has these rows.
                         unsafe { kernel.run(block, panel_words) };

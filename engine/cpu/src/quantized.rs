@@ -8,7 +8,7 @@ use rollgraph_numerics::{DType, NF4_LEVELS, QUANT_BLOCK};
 
 use crate::Simd;
 use crate::cast::round_to_bf16;
-use crate::tile::prefetch;
+use crate::tile::{LINE, Prefetch};
 
 const INT8_WORDS: usize = DType::Int8.words(QUANT_BLOCK);
 const NF4_WORDS: usize = DType::Nf4.words(QUANT_BLOCK);
@@ -122,14 +122,15 @@ impl<'a> NarrowMat<'a> {
             .map(move |row| &self.words[self.dtype.words(self.start + row * self.stride)..][..len])
     }
 
-    /// Prefetches the same columns, `rows` rows further down.
-    pub(crate) fn prefetch_below(self, rows: usize) {
-        for row in rows..rows + self.rows {
-            let first = self.dtype.words(self.start + row * self.stride);
-            for word in (first..first + self.dtype.words(self.cols)).step_by(16) {
-                prefetch(self.words.as_ptr().wrapping_add(word));
-            }
-        }
+    /// What a tile of `tile_rows` prefetches of as many rows below this matrix, after `done` of this
+    /// one's values. Memory is quickest in order, so those rows come in order, at the pace of these.
+    pub(crate) fn prefetch_below(self, done: usize, tile_rows: usize, per_word: usize) -> Prefetch {
+        let words = |values: usize| {
+            values * self.stride * self.dtype.words(QUANT_BLOCK) / (self.cols * QUANT_BLOCK)
+        };
+        let first = self.dtype.words(self.start) + words(self.rows * self.cols + done);
+        let pace = words(LINE * per_word - 1) + 1;
+        Prefetch::in_order(self.words.as_ptr().wrapping_add(first), pace, tile_rows)
     }
 
     /// Writes the values to `out` in f32, with no gaps between rows.

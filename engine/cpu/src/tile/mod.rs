@@ -48,6 +48,11 @@ impl Prefetch {
         Self { first, stride: rows.stride, step: LINE }
     }
 
+    /// Prefetches from `first` on, `words` for each cache line that a tile reads of one of its `rows`.
+    pub(crate) fn in_order(first: *const f32, words: usize, rows: usize) -> Self {
+        Self { first, stride: words, step: rows * words }
+    }
+
     /// The rows to prefetch for the tile that starts at `row`.
     fn of_tile(self, row: usize, tile: &Tile) -> Self {
         match self.first.wrapping_add(row * self.stride) {
@@ -70,7 +75,7 @@ pub(crate) struct Microkernel {
 }
 
 /// The number of words in a cache line.
-const LINE: usize = 16;
+pub(crate) const LINE: usize = 16;
 const ROWS_MAX: usize = 8;
 const COLS_MAX: usize = 48;
 
