@@ -50,7 +50,14 @@ extern "C" __global__ void attend_forward(float* out, int at) {
   _Pragma("unroll") for (int i = 0; i < 200; i++) out[i] = live[199 - i] * indexed[at + 1];
 }
 """
-GATES = {"stack", "registers", "generic access", "tensor cores", "overlapping loads", "fast instructions"}
+GATES = {
+    "stack",
+    "registers",
+    "generic access",
+    "tensor cores",
+    "overlapping loads",
+    "fast instructions",
+}
 
 
 @dataclass

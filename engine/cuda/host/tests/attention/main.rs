@@ -1,5 +1,6 @@
 //! The attention kernels' own source on the stand-in, against the CPU.
 
+mod balance;
 mod batch;
 mod stand_in;
 
@@ -7,7 +8,9 @@ use std::process::Command;
 
 use rollgraph_cpu::Cpu;
 use rollgraph_cuda_host::dry_run;
-use rollgraph_device::{Device, Heads, KernelShape, PAGE_TOKENS, PagePool, Precision, Segment};
+use rollgraph_device::{
+    Device, Heads, KernelShape, PAGE_TOKENS, PagePool, Precision, Segment, mix,
+};
 
 use crate::batch::{Cache, Tree, all_passes, read};
 
@@ -109,6 +112,24 @@ fn decoding_splits_long_contexts_and_more_tokens_than_a_tile_holds() {
     tree.extend([(Some(0), 1); 70]);
     tree.push((Some(0), 200));
     assert_agree(Precision::Bf16, 1e-2, &[(capped(Heads::new(1, 1, 8)), &tree)]);
+}
+
+#[test]
+fn random_trees_agree_with_the_cpu() {
+    let seeds = std::env::var("ROLLGRAPH_TEST_TREES").map_or(4, |count| count.parse().unwrap());
+    for seed in 0..seeds {
+        let mut draws = (0..).map(|draw| mix(seed, draw) as usize);
+        let mut below = |bound: usize| draws.next().unwrap() % bound;
+        let mut tree = vec![(None, 1 + below(70)), (Some(0), 2)];
+        for index in 2..3 + below(6) {
+            let longest = [1, 10, 80][below(3)];
+            tree.push(((below(5) > 0).then(|| below(index)), 1 + below(longest)));
+        }
+        let mut heads = Heads::new(1 + below(2), 1 + below(4), [6, 8, 16, 32][below(4)]);
+        heads.window = (below(2) > 0).then(|| 2 + below(90));
+        let heads = if below(2) > 0 { capped(heads) } else { heads };
+        assert_agree(Precision::Bf16, 2e-2, &[(heads, &tree)]);
+    }
 }
 
 #[test]
