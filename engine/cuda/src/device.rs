@@ -5,9 +5,9 @@ use std::ops::{Deref, Range};
 
 use rollgraph_comm::Group;
 use rollgraph_device::{
-    Activation, AdamStep, AttentionOutput, BucketEntry, Buffer, Collective, DType, Device, Heads,
-    KernelShape, LogitGradient, MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned, Qkv,
-    SamplingParams, Segment, SegmentNode, Sinks, SliceMut, Softmax, View, bf16_bits,
+    Activation, AdamStep, AttentionOutput, BucketEntry, Buffer, Bursts, Collective, DType, Device,
+    Heads, KernelShape, LogitGradient, MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned,
+    Qkv, SamplingParams, Segment, SegmentNode, Sinks, SliceMut, Softmax, View, bf16_bits,
 };
 use rollgraph_error::Result;
 
@@ -15,7 +15,7 @@ use crate::dtypes::Values;
 use crate::gemm::needs_padding;
 use crate::gpu::Gpu;
 use crate::stream::{offset, words};
-use crate::{Cost, Grid, HostValues, NcclCall, startup_check};
+use crate::{Address, Cost, Grid, HostValues, NcclCall, startup_check};
 
 /// The number of rows that one thread adds up.
 const BAND_ROWS: usize = 32;
@@ -35,6 +35,45 @@ impl Gpu {
         let is_ready = values.is_dense() && values.dtype() == DType::F32;
         let dense = (!is_ready).then(|| self.cast(values, DType::F32));
         self.stream.download(dense.as_ref().map_or(values, Buffer::view), to)
+    }
+
+    /// The rows of `from` that a `table` on the device names, with zeros for −1.
+    ///
+    /// # Safety
+    /// Whenever the kernel runs, `table` must hold `rows` words, each −1 or a row of `from`.
+    pub(crate) unsafe fn gather_by(&self, from: View, table: Address, rows: usize) -> Buffer {
+        let stream = &self.stream;
+        let cols = from.cols();
+        let dtype = if from.dtype() == DType::F32 { DType::F32 } else { self.storage_dtype() };
+        let dequantized = from.dtype().is_quantized().then(|| stream.as_dtype(from, dtype));
+        let from = dequantized.as_ref().map_or(from, |own| own.view());
+        let mut to = self.scratch_of(rows * cols, dtype);
+        let arguments =
+            words![stream.values_mut(&mut to), stream.values(from), table, cols, from.stride()];
+        let grid = Grid::rows(rows, cols).costing(Cost::of(&[to.view(); 2]));
+        // SAFETY: the caller vouches for the table, and `to` has a row for each of its words.
+        unsafe { stream.launch(c"gather_rows", grid, &arguments) };
+        to
+    }
+
+    /// The rotary angles for tables on the device.
+    ///
+    /// # Safety
+    /// `frequencies` must hold `half` words, and `positions` must hold `rows`.
+    pub(crate) unsafe fn angles_by(
+        &self,
+        frequencies: Address,
+        half: usize,
+        positions: Address,
+        rows: usize,
+    ) -> Buffer {
+        let len = rows * half;
+        let mut angles = self.scratch(2 * len);
+        let arguments = words![self.stream.write(&mut angles), frequencies, positions, len, half];
+        let grid = Grid::values(len).costing(Cost::of(&[angles.view()]));
+        // SAFETY: there are two values for each pair of a frequency and a position.
+        unsafe { self.stream.launch(c"rotary_angles", grid, &arguments) };
+        angles
     }
 
     /// The kernels' `Norm`, and the rows of `x`.
@@ -154,20 +193,9 @@ impl Device for Gpu {
 
     fn gather(&self, from: View, rows: &[Option<usize>]) -> Buffer {
         assert!(rows.iter().all(|row| *row < Some(from.rows())), "a row lies outside its matrix");
-        let stream = &self.stream;
-        let cols = from.cols();
-        let dtype = if from.dtype() == DType::F32 { DType::F32 } else { self.storage_dtype() };
-        if from.dtype().is_quantized() {
-            return self.gather(stream.as_dtype(from, dtype).view(), rows);
-        }
-        let mut to = self.scratch_of(rows.len() * cols, dtype);
-        let table = stream.table(rows.iter().flat_map(|row| words![*row]));
-        let arguments =
-            words![stream.values_mut(&mut to), stream.values(from), table, cols, from.stride()];
-        let grid = Grid::rows(rows.len(), cols).costing(Cost::of(&[to.view(); 2]));
-        // SAFETY: `from` has the rows, and `to` one for each.
-        unsafe { stream.launch(c"gather_rows", grid, &arguments) };
-        to
+        let table = self.stream.table(rows.iter().flat_map(|row| words![*row]));
+        // SAFETY: `from` has the rows.
+        unsafe { self.gather_by(from, table.address, rows.len()) }
     }
 
     fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer {
@@ -390,17 +418,12 @@ impl Device for Gpu {
     }
 
     fn angles(&self, frequencies: &[f32], positions: &[usize]) -> Buffer {
-        let stream = &self.stream;
         let half = frequencies.len();
-        let len = positions.len() * frequencies.len();
-        let frequencies = stream.table(frequencies.iter().flat_map(|frequency| words![*frequency]));
-        let positions = stream.table(positions.iter().map(|at| *at as u64));
-        let mut angles = self.scratch(2 * len);
-        let arguments = words![stream.write(&mut angles), frequencies, positions, len, half];
-        let grid = Grid::values(len).costing(Cost::of(&[angles.view()]));
-        // SAFETY: there are two values for each pair of a frequency and a position.
-        unsafe { stream.launch(c"rotary_angles", grid, &arguments) };
-        angles
+        let rows = positions.len();
+        let frequencies = self.stream.table(frequencies.iter().flat_map(|own| words![*own]));
+        let positions = self.stream.table(positions.iter().map(|at| *at as u64));
+        // SAFETY: the tables are that long.
+        unsafe { self.angles_by(frequencies.address, half, positions.address, rows) }
     }
 
     fn rotate(&self, x: &mut Buffer, angles: View, head_dim: usize, sign: f32) {
@@ -465,6 +488,10 @@ impl Device for Gpu {
 
     fn sample(&self, logits: Buffer, params: &[SamplingParams]) -> Result<Vec<(u32, f32)>> {
         self.launch_sampling(logits, params)
+    }
+
+    fn bursts(&self) -> Option<&dyn Bursts> {
+        crate::burst::is_enabled().then_some(self)
     }
 
     fn adamw(&self, step: AdamStep, weights: SliceMut, gradient: SliceMut, moments: &mut Buffer) {

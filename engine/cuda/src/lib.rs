@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod burst;
 mod collectives;
 mod cost;
 mod device;

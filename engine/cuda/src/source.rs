@@ -20,13 +20,14 @@ const VERSION_FILE: &str = "version.txt";
 const REWRITE: &str =
     "write the kernels to a new folder with `rollgraph kernels --out DIR`, and edit those";
 
-const BUILT_IN: [(&str, &str); 12] = [
+const BUILT_IN: [(&str, &str); 13] = [
     ("gpu.h", include_str!("../kernels/gpu.h")),
     ("common.cu", include_str!("../kernels/common.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
     ("layer.cu", include_str!("../kernels/layer.cu")),
     ("logits.cu", include_str!("../kernels/logits.cu")),
     ("rescaling.cu", include_str!("../kernels/rescaling.cu")),
+    ("burst.cu", include_str!("../kernels/burst.cu")),
     ("quantized.cu", include_str!("../kernels/quantized.cu")),
     ("attention_common.cu", include_str!("../kernels/attention_common.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
@@ -84,7 +85,7 @@ impl Kernels {
         let (mut text, own) = match module {
             Module::General => (
                 String::new(),
-                &["rows.cu", "layer.cu", "logits.cu", "quantized.cu", "rescaling.cu"][..],
+                &["rows.cu", "layer.cu", "logits.cu", "quantized.cu", "rescaling.cu", "burst.cu"][..],
             ),
             Module::Attention { head_dim, exact } => {
                 let TileSizes { kept, streamed } = self.tile_sizes.for_head(head_dim);

@@ -3,6 +3,7 @@
 
 mod bucket;
 mod buffer;
+mod burst;
 mod kernel_shape;
 mod pages;
 mod quantized;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 pub use bucket::{BucketEntry, Collective};
 pub use buffer::{Buffer, SliceMut, View};
+pub use burst::{BurstInputs, BurstModel, BurstRow, BurstState, Bursts};
 pub use kernel_shape::KernelShape;
 pub use pages::{PagePool, Pages};
 pub use quantized::QuantizedWeights;
@@ -212,6 +214,11 @@ pub trait Device: QuantizedWeights + Rescaling + Send + Sync {
     fn softmax_backward(&self, logits: &mut Buffer, rows: &[LogitGradient]);
     /// Samples a token from each row of `logits`, and returns each with its log-prob.
     fn sample(&self, logits: Buffer, params: &[SamplingParams]) -> Result<Vec<(u32, f32)>>;
+
+    /// The device's way to decode pass after pass without the host, if it has one.
+    fn bursts(&self) -> Option<&dyn Bursts> {
+        None
+    }
 
     /// An AdamW step on `weights`, which also clears `gradient`. `moments` holds the first moments
     /// and then the second.

@@ -46,7 +46,7 @@ impl PrefixHash {
         self.1 & 1 == 1
     }
 
-    fn then(self, id: u32) -> Self {
+    pub(crate) fn then(self, id: u32) -> Self {
         Self(mix(self.0, id.into()), mix(self.1 ^ self.0, !u64::from(id)) << 1 | self.1 & 1)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rollgraph_device::{Device, PAGE_TOKENS, PagePool, PageSpan, Pages};
+use rollgraph_device::{BurstRow, Bursts, Device, PAGE_TOKENS, PagePool, PageSpan, Pages};
 use rollgraph_shape::{Architecture, Attention, KvFootprint};
 
 use crate::mesh::Mesh;
@@ -210,6 +210,27 @@ impl KvCache {
         }
         if self.pool.page_len() > 0 {
             self.pool.allocate(device, used);
+        }
+    }
+
+    /// Gives memory to the pages of a burst over `rows`, and prepares each kind of layer for it.
+    pub(crate) fn plan_burst(
+        &mut self,
+        mesh: &Mesh,
+        architecture: &Architecture,
+        bursts: &dyn Bursts,
+        rows: &[BurstRow],
+    ) {
+        self.allocate(mesh.device);
+        let mut planned = Vec::new();
+        for (layer, block) in architecture.layer_blocks().iter().enumerate() {
+            let Some(attention) = block.attention() else { continue };
+            let attention = Attention { sinks: None, kv_source: None, ..attention };
+            if !planned.contains(&attention) {
+                let heads = attention.local_heads(mesh.layout.tp, mesh.rank.tp);
+                bursts.plan_attention(heads, self.layer(layer).pool, rows);
+                planned.push(attention);
+            }
         }
     }
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, Device, Heads, NormKind, NormParams, Pages, Qkv, Segment, SegmentNode,
+    AttentionOutput, Buffer, BurstInputs, Device, Heads, NormKind, NormParams, Pages, Qkv, Segment, SegmentNode,
     Sinks,
 };
 use rollgraph_error::{Error, Result};
@@ -32,6 +32,8 @@ pub(crate) struct TokenInfo<'a> {
     pub(crate) tree: Vec<SegmentNode>,
     /// Each row's rotary angles, for each of the architecture's tables.
     angles: Vec<Buffer>,
+    /// In a pass of a burst, the device has the ids, positions and segments, and the host has none.
+    burst: Option<&'a dyn BurstInputs>,
 }
 
 impl<'a> TokenInfo<'a> {
@@ -47,14 +49,29 @@ impl<'a> TokenInfo<'a> {
                 let rows = batch.hashes.iter().map(|hash| usize::from(hash.is_long())).zip(0..);
                 angles = device.gather_across(&both, &Vec::from_iter(rows));
             }
-            if rope.attention_factor != 1.0 {
-                device.scale(&mut angles, rope.attention_factor);
-            }
-            angles
+            scaled_angles(device, rope, angles)
         };
         let angles = architecture.rope_tables().iter().map(angles_of).collect();
-        Self { ids: &batch.ids, positions, segments: &batch.segments, tree: Vec::new(), angles }
+        Self { ids: &batch.ids, positions, segments: &batch.segments, angles, ..Self::default() }
     }
+
+    /// The tokens of a pass of a burst.
+    pub(crate) fn in_burst(
+        device: &dyn Device,
+        architecture: &Architecture,
+        inputs: &'a dyn BurstInputs,
+    ) -> Self {
+        let angles_of = |(table, rope)| scaled_angles(device, rope, inputs.angles(table));
+        let angles = architecture.rope_tables().iter().enumerate().map(angles_of).collect();
+        Self { angles, burst: Some(inputs), ..Self::default() }
+    }
+}
+
+fn scaled_angles(device: &dyn Device, rope: &Rope, mut angles: Buffer) -> Buffer {
+    if rope.attention_factor != 1.0 {
+        device.scale(&mut angles, rope.attention_factor);
+    }
+    angles
 }
 
 /// What the ops of one block compute with.
@@ -76,7 +93,11 @@ impl OpContext<'_> {
         let outputs = match op {
             Op::Embedding { weight } => {
                 check_ids(self.weights.architecture(), self.tokens.ids)?;
-                let mut y = device.gather(self.weights.values(*weight), &self.own_tokens());
+                let table = self.weights.values(*weight);
+                let mut y = match self.tokens.burst {
+                    Some(burst) => burst.embed_tokens(table),
+                    None => device.gather(table, &self.own_tokens()),
+                };
                 self.mesh.tp_all_reduce(&mut y)?;
                 vec![y]
             }
@@ -84,10 +105,11 @@ impl OpContext<'_> {
                 let table = self.weights.values(*weight);
                 self.check_positions(table.rows())?;
                 let mut y = into_owned(device, inputs.swap_remove(0));
-                device.add(
-                    &mut y,
-                    device.gather(table, &gather_indices(&self.tokens.positions)).view(),
-                );
+                let rows = match self.tokens.burst {
+                    Some(burst) => burst.embed_positions(table),
+                    None => device.gather(table, &gather_indices(&self.tokens.positions)),
+                };
+                device.add(&mut y, rows.view());
                 vec![y]
             }
             Op::Scale(factor) => vec![self.scaled(inputs.swap_remove(0), *factor)],
@@ -118,13 +140,12 @@ impl OpContext<'_> {
             Op::Rope { table } => vec![self.rotated(inputs.swap_remove(0), *table, 1.0)],
             Op::Attention(attention) => {
                 let pages = pages.take().expect("a block with attention is given its pages");
-                let y = device.attend(
-                    self.heads(*attention),
-                    self.tokens.segments,
-                    qkv(&inputs),
-                    pages,
-                    attention.sinks.map(|sinks| self.weights.values(sinks)),
-                );
+                let heads = self.heads(*attention);
+                let sinks = attention.sinks.map(|sinks| self.weights.values(sinks));
+                let y = match self.tokens.burst {
+                    Some(burst) => burst.attend(heads, qkv(&inputs), pages, sinks),
+                    None => device.attend(heads, self.tokens.segments, qkv(&inputs), pages, sinks),
+                };
                 [y.values].into_iter().chain(y.logsumexp).collect()
             }
         };

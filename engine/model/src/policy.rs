@@ -1,12 +1,15 @@
 //! A model as the sampler has it, and one of the sampler's forward passes.
 
-use rollgraph_device::Buffer;
+use rollgraph_device::{Buffer, BurstInputs};
 use rollgraph_error::Result;
+use rollgraph_shape::Unit;
 
 use crate::activation_cache::ActivationCache;
 use crate::batch::Batch;
+use crate::block::Save;
 use crate::kv_cache::KvCache;
 use crate::mesh::Mesh;
+use crate::ops::TokenInfo;
 use crate::stage::{SavedLayers, Stage};
 use crate::weights::Weights;
 
@@ -26,6 +29,22 @@ impl<'a> Policy<'a> {
     /// `weights` at `version`, whose activations are not saved.
     pub fn new(mesh: &'a Mesh<'a>, weights: &'a Weights, version: u64) -> Self {
         Self { mesh, weights, version, activations: None }
+    }
+
+    /// The logits of a pass of a burst, whose tokens are on the device.
+    pub(crate) fn decode(
+        &self,
+        inputs: &dyn BurstInputs,
+        kv_cache: &mut KvCache,
+    ) -> Result<Buffer> {
+        let stage = Stage { mesh: self.mesh, weights: self.weights };
+        let tokens = TokenInfo::in_burst(self.mesh.device, stage.architecture(), inputs);
+        let (mut x, _) = stage.runner(Unit::Input, &tokens)?.forward(None, None, Save::Nothing)?;
+        for layer in 0..stage.architecture().layers() {
+            let runner = stage.runner(Unit::Layer(layer), &tokens)?;
+            (x, _) = runner.forward(Some(x), Some(kv_cache.layer(layer)), Save::Nothing)?;
+        }
+        stage.all_gather_logits(stage.local_logits(x)?, inputs.rows())
     }
 
     /// A forward pass that prefills or decodes `batch`. The last stage gets the logits of its outputs.

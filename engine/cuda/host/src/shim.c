@@ -150,6 +150,7 @@ DEVICE unsigned to_tf32(float x) { return isnan(x) ? 0x7fffe000u : (__float_as_u
 #include "logits.cu"
 #include "quantized.cu"
 #include "rescaling.cu"
+#include "burst.cu"
 #include "attention_common.cu"
 #include "attention.cu"
 #include "flash_tiles.cu"

@@ -1,6 +1,7 @@
 //! Continuous batching, one forward pass at a time: waiting prompts join the batch as finished
 //! responses are taken.
 
+mod burst;
 mod chunks;
 mod prefix_cache;
 mod requests;
@@ -13,10 +14,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use rollgraph_device::{PAGE_TOKENS, PageSpan, SamplingParams, mix};
+use rollgraph_device::{BurstState, PAGE_TOKENS, PageSpan, SamplingParams, mix};
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Footprint, KvFootprint};
 
+use self::burst::Burst;
 use self::chunks::PartialPrompt;
 use self::prefix_cache::PrefixCache;
 pub use self::requests::Progress;
@@ -58,6 +60,10 @@ pub struct Decoder {
     requests_added: usize,
     responses_added: usize,
     preemptions: usize,
+    /// Whether the model and its layout suit bursts, if the device makes them.
+    allows_bursts: bool,
+    burst: Option<Burst>,
+    burst_state: BurstState,
 }
 
 type EndsTurn = dyn Fn(&[u32]) -> bool + Send;
@@ -143,6 +149,31 @@ struct RunningSequence {
     top_logprobs: Vec<Vec<(u32, f32)>>,
 }
 
+impl RunningSequence {
+    /// How many of its next tokens must not be end tokens.
+    fn banned_tokens(&self) -> usize {
+        let sampled = self.prior_tokens + self.response.ids.len() - self.turn.start;
+        self.settings.sampling.min_new_tokens.saturating_sub(sampled)
+    }
+
+    /// How its next token is sampled.
+    fn sampling_params(&self) -> SamplingParams<'_> {
+        let Sampling { temperature, greedy, top_p, top_k, min_p, repetition_penalty, .. } =
+            self.settings.sampling;
+        SamplingParams {
+            key: mix(self.key, self.response.ids.len() as u64),
+            temperature,
+            greedy,
+            top_p,
+            banned: if self.banned_tokens() > 0 { &self.settings.end_ids } else { &[] },
+            top_k,
+            min_p,
+            repetition_penalty,
+            seen: self.seen.ids(),
+        }
+    }
+}
+
 impl Decoder {
     /// A decoder with no requests.
     pub fn new(mesh: &Mesh, architecture: &Architecture, sampling: Sampling) -> Self {
@@ -163,6 +194,9 @@ impl Decoder {
             requests_added: 0,
             responses_added: 0,
             preemptions: 0,
+            allows_bursts: burst::allows_bursts(mesh, architecture),
+            burst: None,
+            burst_state: None,
         }
     }
 
@@ -253,8 +287,9 @@ impl Decoder {
 
     /// Whether further steps would sample anything, with no other call in between.
     pub fn is_busy(&self) -> bool {
-        (0..self.slots.len())
-            .any(|slot| self.slots[slot].in_flight.is_some() || self.can_schedule(slot))
+        self.burst.is_some()
+            || (0..self.slots.len())
+                .any(|slot| self.slots[slot].in_flight.is_some() || self.can_schedule(slot))
     }
 
     /// Schedules and starts one forward pass of `policy`, and returns the responses that have
@@ -263,6 +298,9 @@ impl Decoder {
         let Policy { mesh, version, .. } = *policy;
         let slot = self.next_slot;
         self.trim_prefix_cache(slot, version);
+        if let Some(stopped) = self.step_burst(policy)? {
+            return Ok(stopped);
+        }
         let ScheduledPass { batch, sampled_for, .. } = self.schedule(slot, version)?;
         if mesh.any_in_lockstep(!batch.ids.is_empty())? {
             let mut sampled = Vec::new();
@@ -297,7 +335,7 @@ impl Decoder {
     /// Waits for the passes that are still in the pipeline, so that no message is in flight, and
     /// returns the responses that stopped in them.
     pub fn drain(&mut self, mesh: &Mesh) -> Result<Vec<usize>> {
-        let mut stopped = Vec::new();
+        let mut stopped = self.finish_burst_pass(mesh)?;
         let slots = self.slots.len();
         for later in 0..slots {
             stopped.extend(self.process_outputs(mesh, (self.next_slot + later) % slots)?);
@@ -311,29 +349,7 @@ impl Decoder {
 
     fn sampling_params(&self, sampled_for: &[Option<usize>]) -> Vec<SamplingParams<'_>> {
         let discarded = SamplingParams { greedy: true, ..SamplingParams::PLAIN };
-        let params_of = |seq_id: usize| {
-            let RunningSequence { response, key, turn, prior_tokens, seen, settings, .. } =
-                &self.sequences[&seq_id];
-            let Sampling { temperature, greedy, top_p, top_k, min_p, repetition_penalty, .. } =
-                settings.sampling;
-            let len = response.ids.len();
-            let banned = if prior_tokens + len - turn.start < settings.sampling.min_new_tokens {
-                &settings.end_ids[..]
-            } else {
-                &[]
-            };
-            SamplingParams {
-                key: mix(*key, len as u64),
-                temperature,
-                greedy,
-                top_p,
-                banned,
-                top_k,
-                min_p,
-                repetition_penalty,
-                seen: seen.ids(),
-            }
-        };
+        let params_of = |seq_id: usize| self.sequences[&seq_id].sampling_params();
         sampled_for.iter().map(|seq_id| seq_id.map_or(discarded, params_of)).collect()
     }
 

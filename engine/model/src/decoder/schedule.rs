@@ -43,8 +43,15 @@ impl Decoder {
     /// Whether the next pass of `slot` would have work.
     pub(super) fn can_schedule(&self, slot: usize) -> bool {
         let mut running = self.slots[slot].running.iter();
-        running.clone().any(|seq_id| self.sequences[seq_id].cached.is_some())
-            || running.next().is_some_and(|oldest| self.can_restore(*oldest))
+        running.any(|seq_id| self.sequences[seq_id].cached.is_some())
+            || self.has_prefill_to_do(slot)
+    }
+
+    /// Whether the next pass of `slot` would restore a response or prefill a prompt.
+    pub(super) fn has_prefill_to_do(&self, slot: usize) -> bool {
+        let mut running = self.slots[slot].running.iter();
+        let preempted = running.find(|seq_id| self.sequences[seq_id].cached.is_none());
+        preempted.is_some_and(|oldest| self.can_restore(*oldest))
             || self.slots[slot].partial.is_some()
             || self.can_start_next(slot)
     }
@@ -229,7 +236,7 @@ impl Decoder {
     }
 
     /// The hash before the first token of a response's prompt, at the response's present length.
-    fn root_of(&self, seq_id: usize) -> PrefixHash {
+    pub(super) fn root_of(&self, seq_id: usize) -> PrefixHash {
         let RunningSequence { prompt, response, .. } = &self.sequences[&seq_id];
         PrefixHash::root(self.short_positions, prompt.len() + response.ids.len())
     }

@@ -132,6 +132,8 @@ impl Plan {
         let to = &self.nodes[update];
         (from.checked.is_sampler && to.checked.optimizes && from.copy == to.copy)
             && !to.recompute
+            // A GPU decodes by CUDA graph, whose passes all compute in the same memory.
+            && self.backend == Backend::Cpu
             && self.async_policy.max_staleness == 0
             // Under ZeRO 3 the replicas would have to agree on every micro-batch.
             && to.device_mesh.layout.zero < 3
