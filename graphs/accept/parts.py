@@ -15,7 +15,7 @@ class Part:
     # The parts whose results it uses.
     needs: tuple[str, ...] = ("doctor",)
     is_for_several: bool = False
-    # The part times another program, so its outcome does not change the verdict.
+    # The part only takes times, so its outcome does not change the verdict.
     is_extra: bool = False
 
 
@@ -28,14 +28,16 @@ PARTS = [
     Part("replay-f32", "replay.in_f32", 80, TRAINS),
     Part("replay-bf16", "replay.in_bf16", 70, TRAINS),
     Part("learning", "steps.learning", 40, TRAINS),
+    Part("steps", "steps.on_first_device", 160, TRAINS),
+    Part("long-context", "bench.long_context", 50, is_extra=True),
     Part("collectives", "doctor.collectives", 100, is_for_several=True),
     Part("parallel-replay", "replay.on_all_devices", 80, TRAINS, is_for_several=True),
     Part("sanitizer", "sanitizer.sanitize", 120),
     Part("kernel-times", "kernel_times.compare", 60),
-    Part("steps", "steps.on_first_device", 160, TRAINS),
     Part("parallel-steps", "steps.on_all_devices", 80, TRAINS, is_for_several=True),
+    Part("trl", "trl_steps.compare", 200, (*TRAINS, "steps"), is_extra=True),
+    Part("planner", "bench.planner", 90, TRAINS, is_extra=True),
     Part("ncu", "ncu.profile", 50, ("doctor", "kernel-times"), is_extra=True),
-    Part("trl", "trl_steps.compare", 180, (*TRAINS, "steps"), is_extra=True),
 ]
 
 BY_NAME = {part.name: part for part in PARTS}

@@ -20,7 +20,12 @@ JSON = "report.json"
 LOG = "log.txt"
 FILES = (TEXT, JSON, LOG)
 # The environment variables that change what is checked.
-NOTED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROLLGRAPH_KERNELS", "ROLLGRAPH_ATTENTION_TILES")
+NOTED_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROLLGRAPH_KERNELS",
+    "ROLLGRAPH_ATTENTION_TILES",
+    "ROLLGRAPH_CUDA_GRAPHS",
+)
 
 
 class Status(enum.Enum):
@@ -100,6 +105,7 @@ class Outcome:
             "limit_seconds": self.limit_seconds,
             "notes": self.of_kind("note"),
             "checks": self.of_kind("check"),
+            "goals": self.of_kind("goal"),
             "rows": self.rows,
             "data": self.of_kind("data"),
         }
@@ -171,7 +177,19 @@ class Report:
         for name, own in self.outcomes.items():
             seconds = "" if own.seconds is None else f"{own.seconds:.1f}"
             rows.append([name, own.status.value, seconds, own.reason])
-        return printable("\n".join(lines) + "\n\n" + table(rows))
+        goals = [
+            [
+                goal["text"],
+                cell(goal["measured"]),
+                goal["limit"],
+                "met" if goal["met"] else "MISSED",
+            ]
+            for own in self.outcomes.values()
+            for goal in own.of_kind("goal")
+        ]
+        heading = ["goal on an H100", "measured", "wanted", ""]
+        tables = [table(rows), *([table([heading, *goals])] if goals else [])]
+        return printable("\n".join([*lines, "", *tables]))
 
     def write(self) -> None:
         verdict = self.verdict()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Model:
-    """A Qwen2 model with tied embeddings."""
+    """A Qwen model with tied embeddings."""
 
     name: str
     layers: int
@@ -16,6 +16,8 @@ class Model:
     vocab: int
     # The free memory on a GPU below which it is not tried.
     gigabytes_min: int = 0
+    # Only Qwen3 has heads of another size than `hidden / heads`.
+    head_dim: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ class Sizes:
     learning: Workload
     replay_model: Model
     replay: Workload
-    timed_models: tuple[Model, ...]
+    # Each with the goal for its step on an H100, in seconds. The one that matters most is first.
+    timed_models: dict[Model, float]
     # The timed workload, whose first step is a warm-up.
     timed: Workload
+    # For training alone. It needs no files but its config.
+    long_model: Model
+    long: Workload
     # Disk space for the models, and for one that a run exports.
     disk_gigabytes: int
 
@@ -65,8 +71,10 @@ REAL = Sizes(
     learning=Workload(8, 8, prompt_tokens=12, new_tokens=16, steps=40, lr=3e-4),
     replay_model=SMALL,
     replay=Workload(8, 4, prompt_tokens=150, new_tokens=80, steps=1, lr=10.0),
-    timed_models=(SMALL, MEDIUM),
-    timed=Workload(32, 8, prompt_tokens=128, new_tokens=256, steps=3, lr=1e-6),
+    timed_models={MEDIUM: 10.0, SMALL: 4.0},
+    timed=Workload(64, 8, prompt_tokens=128, new_tokens=512, steps=3, lr=1e-6),
+    long_model=Model("Qwen3-0.6B", 28, 1024, 3072, 16, 8, 151_936, gigabytes_min=30, head_dim=128),
+    long=Workload(4, 1, prompt_tokens=16, new_tokens=16_368, steps=3, lr=1e-6),
     disk_gigabytes=8,
 )
 
@@ -77,7 +85,9 @@ REHEARSAL = Sizes(
     learning=Workload(2, 8, prompt_tokens=2, new_tokens=3, steps=16, lr=1e-2),
     replay_model=replace(TINY, name="tiny-2-layers", layers=2),
     replay=Workload(4, 4, prompt_tokens=6, new_tokens=4, steps=1, lr=1.0),
-    timed_models=(TINY, replace(TINY, name="tiny-2-layers", layers=2)),
+    timed_models={replace(TINY, name="tiny-2-layers", layers=2): 10.0, TINY: 4.0},
     timed=Workload(2, 4, prompt_tokens=3, new_tokens=3, steps=2, lr=1e-6),
+    long_model=replace(TINY, head_dim=8),
+    long=Workload(2, 1, prompt_tokens=2, new_tokens=6, steps=2, lr=1e-6),
     disk_gigabytes=0,
 )

@@ -31,14 +31,11 @@ def learning(context: Context) -> None:
 
 def on_first_device(context: Context) -> None:
     work = context.sizes.timed
-    smallest, *larger = context.sizes.timed_models
     context.note(f"A step is {work}. Times are seconds, and medians after one step to warm up.")
-    time_steps(context, smallest, work, context.options.first_device)
-    for model in larger:
-        if shortage := context.shortage(model.gigabytes_min):
-            context.note(f"The {model.name} model was skipped: {shortage}.")
-        else:
-            time_steps(context, model, work, context.options.first_device)
+    for model in context.timed_models():
+        seconds = time_steps(context, model, work, context.options.first_device)
+        most = context.sizes.timed_models[model]
+        context.goal(f"{model.name}: seconds a step", seconds, at_most=most)
 
 
 def on_all_devices(context: Context) -> None:
@@ -46,10 +43,11 @@ def on_all_devices(context: Context) -> None:
     count = context.options.device_count
     work = dataclasses.replace(work, prompts_per_step=work.prompts_per_step * count)
     context.note(f"Data parallel, with the batch of `steps` on each device: {work}.")
-    time_steps(context, context.sizes.timed_models[0], work, context.options.devices)
+    time_steps(context, [*context.sizes.timed_models][-1], work, context.options.devices)
 
 
-def time_steps(context: Context, model: Model, work: Workload, devices: str) -> None:
+def time_steps(context: Context, model: Model, work: Workload, devices: str) -> float:
+    """Gives the median step's seconds."""
     steps: list[dict[str, Any]] = []
     for step in Training(context, model, work, devices).steps(export=False):
         steps.append(step)
@@ -61,6 +59,7 @@ def time_steps(context: Context, model: Model, work: Workload, devices: str) -> 
     is_sound = all(norms) and all(step["loss"] is not None for step in steps)
     context.check(lengths == [work.new_tokens], f"{model.name}: responses of {lengths} tokens")
     context.check(is_sound, f"{model.name}: finite losses, and gradient norms of {rounded(norms)}")
+    return profile(steps, work)["step"]
 
 
 def profile(steps: list[dict[str, Any]], work: Workload) -> dict[str, Any]:

@@ -48,7 +48,8 @@ class Training:
             "save_every": 0,
         }
 
-    def command(self) -> list[Any]:
+    def job(self) -> list[Any]:
+        """The graph and the flags that `run` and `bench` both take."""
         graph = self.context.scratch / "graph.toml"
         data = self.context.scratch / "prompts.jsonl"
         graph.write_text(f'extends = "grpo"\n\n[nodes.update]\nepsilon = {self.adam_epsilon}\n')
@@ -58,14 +59,19 @@ class Training:
             "data": data,
             "reward": f"python:{task.__file__}:{task.share_wanted.__name__}",
             "devices": self.devices,
-            "placement": self.placement,
             "precision": self.precision,
-            "steps": self.work.steps,
-            "out": self.folder,
         }
         words = [f"--{name}={value}" for name, value in flags.items()]
         words += [f"--set={name}={json.dumps(value)}" for name, value in self.params.items()]
-        return [self.context.options.binary, "run", graph, *words]
+        return [graph, *words]
+
+    def command(self) -> list[Any]:
+        own = [
+            f"--placement={self.placement}",
+            f"--steps={self.work.steps}",
+            f"--out={self.folder}",
+        ]
+        return [self.context.options.binary, "run", *self.job(), *own]
 
     def steps(self, export: bool) -> Iterator[dict[str, Any]]:
         """Each step's metrics. Without `export`, the run is ended before it writes its model."""

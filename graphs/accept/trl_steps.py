@@ -1,5 +1,6 @@
 """The steps that Rollgraph was timed on, taken by TRL."""
 
+import dataclasses
 import gc
 import statistics
 
@@ -11,6 +12,9 @@ from accept.worker import Context, Failed, Skipped, missing
 # Responses in a micro-batch, by whether the GPU has `LARGE_GPU_GIGABYTES` free.
 MICRO_BATCH = {True: 16, False: 4}
 LARGE_GPU_GIGABYTES = 60
+# One step to warm up and one to time, since each takes most of a minute.
+STEPS = 2
+SPEED_UP_MIN = 5
 
 
 def compare(context: Context) -> None:
@@ -25,8 +29,7 @@ def compare(context: Context) -> None:
         "The batch of `steps`. TRL holds weights and optimizer in bf16, recomputes nothing, and\n"
         "generates with transformers, not vLLM. A ratio above 1 is in Rollgraph's favour."
     )
-    smallest, *larger = context.sizes.timed_models
-    for model in [smallest, *(own for own in larger if not context.shortage(own.gigabytes_min))]:
+    for model in context.timed_models():
         time_steps(context, model)
         gc.collect()
         torch.cuda.empty_cache()
@@ -39,7 +42,7 @@ def time_steps(context: Context, model: Model) -> None:
 
     from accept import trl_peer
 
-    work = context.sizes.timed
+    work = dataclasses.replace(context.sizes.timed, steps=STEPS)
     folder = str(context.model_folder(model))
     ours = context.earlier_rows("steps").get(model.name, {}).get("step")
 
@@ -52,6 +55,8 @@ def time_steps(context: Context, model: Model) -> None:
             seconds = statistics.median(step["time/step"] for step in timed)
             ratio = seconds / ours if ours else None
             context.row(model.name, trl_step=seconds, rollgraph_step=ours, ratio=ratio)
+            if ratio:
+                context.goal(f"{model.name}: times as fast as TRL", ratio, at_least=SPEED_UP_MIN)
 
     micro_batches = max(1, work.samples // MICRO_BATCH[not context.shortage(LARGE_GPU_GIGABYTES)])
     out = str(context.scratch / "trl-run")

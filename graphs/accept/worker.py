@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+import math
 import os
 import shlex
 import shutil
@@ -16,7 +17,7 @@ from typing import Any
 
 from accept.options import Options
 from accept.parts import BY_NAME
-from accept.report import JSON, LOG, Status
+from accept.report import JSON, LOG, Status, cell
 from accept.sizes import Model
 
 ERROR_LINES_MAX = 8
@@ -82,6 +83,14 @@ class Context:
     def check(self, passed: bool, text: str) -> None:
         self.tell(check={"passed": bool(passed), "text": text})
 
+    def goal(
+        self, text: str, measured: float, at_least: float | None = None, at_most: float = math.inf
+    ) -> None:
+        """A figure that is wanted of an H100. Missing it does not change the verdict."""
+        limit = f"at most {cell(at_most)}" if at_least is None else f"at least {cell(at_least)}"
+        met = (at_least or 0) <= measured <= at_most
+        self.tell(goal={"text": text, "measured": measured, "limit": limit, "met": met})
+
     def note(self, text: str) -> None:
         self.tell(note=text)
 
@@ -98,6 +107,14 @@ class Context:
         if free is None or free >= gigabytes * 1e9:
             return ""
         return f"it needs {gigabytes} GB on the GPU, and {free / 1e9:.1f} GB is free"
+
+    def timed_models(self) -> list[Model]:
+        """Those that the GPU can hold, or else the smallest."""
+        *larger, smallest = self.sizes.timed_models
+        for model in larger:
+            if shortage := self.shortage(model.gigabytes_min):
+                self.note(f"The {model.name} model was skipped: {shortage}.")
+        return [*(own for own in larger if not self.shortage(own.gigabytes_min)), smallest]
 
     def model_folder(self, model: Model) -> Path:
         if shortage := self.shortage(model.gigabytes_min):

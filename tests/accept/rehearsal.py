@@ -145,11 +145,17 @@ class Rehearsal(unittest.TestCase):
         parts = report["parts"]
         due = dict.fromkeys(parts, "passed") | {"sanitizer": "skipped"}
         due |= dict.fromkeys(["models", "kernel-times", "ncu", "trl"], "done")
+        due |= dict.fromkeys(["long-context", "planner"], "done")
         self.assertEqual({name: part["status"] for name, part in parts.items()}, due)
         self.assertIn("`compute-sanitizer` is neither on the PATH", parts["sanitizer"]["reason"])
         self.assertIn("f32 all-reduce: error", text)
         for part, count in [("kernel-times", 19), ("trl", 2)]:
             self.assertEqual([row["ratio"] > 0 for row in parts[part]["rows"]], [True] * count)
+        goals = {name: len(part["goals"]) for name, part in parts.items() if part["goals"]}
+        self.assertEqual(goals, {"steps": 2, "long-context": 1, "trl": 2, "planner": 2})
+        self.assertRegex(
+            text, r"tiny at 8 tokens: tokens a second +[\d,.]+ +at least 23,800 +MISSED"
+        )
         counters = [(row["nanoseconds"], row["blocks"]) for row in parts["ncu"]["rows"]]
         self.assertEqual(counters, [(1500, None)] * 3)
 
