@@ -5,5 +5,6 @@
 mod commands;
 mod failures;
 mod libraries;
+mod rules;
 mod stand_ins;
 mod training;

@@ -95,7 +95,16 @@ fn one_gpu_trains_as_the_cpu_does_from_one_arena_and_pinned_memory() {
         // The arena, and cuBLAS's workspace.
         let counts = ["allocated", "copied pageable memory", "closed"];
         assert_eq!(counts.map(|event| calls(&run, event).len()), [2, 0, 1]);
+        assert!(!calls(&run, "launched a graph").is_empty());
     }
+}
+
+#[test]
+fn graphs_can_be_turned_off() {
+    let run = Run::new("grpo");
+    Watched::start(one_step(&run, "--devices cuda:0").env("ROLLGRAPH_CUDA_GRAPHS", "0")).exits(0);
+    assert_eq!(calls(&run, "launched a graph"), []);
+    assert_agrees_with_one_cpu(&run, "no graphs");
 }
 
 #[test]

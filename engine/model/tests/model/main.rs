@@ -1,6 +1,7 @@
 //! The transformer against transformers' numbers for the tiny checkpoints, which
 //! `tests/golden/tiny_models.py` writes, and sampling against scoring.
 
+mod bursts;
 mod chunks;
 mod long_rope;
 mod preemption;
