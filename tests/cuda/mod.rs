@@ -5,6 +5,5 @@
 mod commands;
 mod failures;
 mod libraries;
-mod rules;
 mod stand_ins;
 mod training;

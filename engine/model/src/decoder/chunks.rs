@@ -41,12 +41,6 @@ impl CachedPrompt {
     }
 }
 
-/// How many of a prompt's `tokens` a pass takes that has `room` for more. A chunk is at least a page
-/// and fills its last, since the next one starts a new page.
-pub(super) fn chunk_tokens(tokens: usize, room: usize) -> usize {
-    if tokens <= room { tokens } else { tokens.min((room - room % PAGE_TOKENS).max(PAGE_TOKENS)) }
-}
-
 impl Decoder {
     /// Whether some of `prompt` may join `pass`. Only a pass with no other prefill begins to cut one
     /// into chunks.

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use rollgraph_device::PAGE_TOKENS;
 use rollgraph_error::{Error, Result};
 
-use super::chunks::chunk_tokens;
 use super::seen::SeenTokens;
 use super::{CachedPrompt, CachedSequence, Decoder, RunningSequence, WaitingRequest};
 use crate::batch::{Batch, PrefixHash};
@@ -37,6 +36,12 @@ impl ScheduledPass {
         self.batch.outputs.push(row);
         self.sampled_for.push(response);
     }
+}
+
+/// How many of a prompt's `tokens` a pass takes that has `room` for more. A chunk is at least a page
+/// and fills its last, since the next one starts a new page.
+fn chunk_tokens(tokens: usize, room: usize) -> usize {
+    if tokens <= room { tokens } else { tokens.min((room - room % PAGE_TOKENS).max(PAGE_TOKENS)) }
 }
 
 impl Decoder {

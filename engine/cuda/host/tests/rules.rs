@@ -3,9 +3,9 @@
 
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
-use rollgraph::Result;
 use rollgraph_cuda::{Address, Cost, Driver, Grid, Math, NcclCall};
 use rollgraph_cuda_host::dry_run;
+use rollgraph_error::Result;
 
 const CARD_BYTES: usize = 80_000_000_000;
 
