@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, BurstInputs, Device, Heads, NormKind, NormParams, Pages, Qkv, Segment, SegmentNode,
-    Sinks,
+    AttentionOutput, Buffer, BurstInputs, Device, Heads, NormKind, NormParams, Pages, Qkv, Segment,
+    SegmentNode, Sinks,
 };
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Attention, Norm, Op, Rope, TensorId, even_share};

@@ -186,7 +186,8 @@ impl Decoder {
             prompt.len() + response.ids.len()
         };
         let longest = responses.iter().map(tokens).max()?;
-        let most = self.short_positions.map_or(PASSES_MAX, |short| PASSES_MAX.min(short + 1 - longest));
+        let most =
+            self.short_positions.map_or(PASSES_MAX, |short| PASSES_MAX.min(short + 1 - longest));
         let has_pages_for = |passes: &usize| {
             let pages = |seq_id| {
                 let sequence: &RunningSequence = &self.sequences[seq_id];
@@ -195,8 +196,7 @@ impl Decoder {
             };
             responses.iter().map(pages).sum::<usize>() <= self.free_pages()
         };
-        let passes =
-            (0..=most.ilog2()).map(|halvings| most >> halvings).find(has_pages_for)?;
+        let passes = (0..=most.ilog2()).map(|halvings| most >> halvings).find(has_pages_for)?;
 
         let mut rows = Vec::new();
         for seq_id in responses {

@@ -33,7 +33,7 @@ fn assert_agree(name: &str, sample: impl Fn(&Model, &Mesh, &Weights) -> Vec<Resp
 
 #[test]
 fn responses_that_stop_and_join_at_different_times_are_the_cpu_s() {
-    for name in ["gpt2", "gemma3", "qwen3"] {
+    for name in ["gpt2", "gemma4"] {
         assert_agree(name, |model, mesh, weights| {
             let requests = requests(&[&model.ids[..5], &model.ids[3..12], &model.ids[..7]]);
             // A quarter of the tokens end a response, and until the fifth they are banned.
@@ -65,6 +65,18 @@ fn a_penalty_holds_across_pages_bursts_and_a_preemption() {
         assert_eq!(decoder.take_preemptions(), 1);
         responses
     });
+}
+
+#[test]
+fn responses_outgrow_a_sliding_window_and_long_rope_s_short_factors() {
+    for (name, prompt_tokens, max_new_tokens) in [("gemma3", 60, 68), ("phi3", 252, 8)] {
+        assert_agree(name, |model, mesh, weights| {
+            let prompt = &model.ids.repeat(6)[..prompt_tokens];
+            let sampling = Sampling { max_new_tokens, ..Sampling::default() };
+            let requests = [Request { prompt, keys: vec![1] }];
+            generate(Policy::new(mesh, weights, 0), &requests, sampling).unwrap().concat()
+        });
+    }
 }
 
 #[test]
