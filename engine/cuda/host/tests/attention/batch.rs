@@ -1,12 +1,21 @@
 //! Trees of sequences, and attention over them on any device.
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, Device, Heads, PAGE_TOKENS, PagePool, PageSpan, Pages, Qkv, Segment,
-    SegmentNode, Sinks, mix,
+    AttentionOutput, Buffer, Device, Heads, PAGE_TOKENS, PagePool, PageSpan, Pages, Precision, Qkv,
+    Segment, SegmentNode, Sinks, mix,
 };
 
 /// Each segment's parent and length.
 pub(crate) type Tree<'a> = &'a [(Option<usize>, usize)];
+
+pub(crate) fn open(precision: Precision, is_batch_invariant: bool) -> Box<dyn Device> {
+    let gpus = rollgraph_cuda_host::gpus("cuda:0").unwrap();
+    gpus.with_batch_invariance(is_batch_invariant).open(0, precision, None).unwrap()
+}
+
+pub(crate) fn windowed(window: usize, heads: Heads) -> Heads {
+    Heads { window: Some(window), ..heads }
+}
 
 /// `len` values between `-spread` and `spread` that bf16 holds exactly.
 pub(crate) fn noise(seed: u64, len: usize, spread: f32) -> Vec<f32> {
@@ -42,6 +51,14 @@ impl<'a> Cache<'a> {
             self.pages += 1;
         }
         context
+    }
+
+    /// Adds a token to `context`, whose last page is its own.
+    pub(crate) fn grow(&mut self, context: &mut Vec<PageSpan>) {
+        match context.last_mut().filter(|last| last.len < PAGE_TOKENS) {
+            Some(last) => last.len += 1,
+            None => *context = self.extended(context, 1),
+        }
     }
 
     pub(crate) fn segments(&mut self, tree: Tree) -> Vec<Segment> {

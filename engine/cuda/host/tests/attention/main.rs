@@ -2,6 +2,7 @@
 
 mod balance;
 mod batch;
+mod replay;
 mod stand_in;
 
 use std::process::Command;
@@ -12,7 +13,7 @@ use rollgraph_device::{
     Device, Heads, KernelShape, PAGE_TOKENS, PagePool, Precision, Segment, mix,
 };
 
-use crate::batch::{Cache, Tree, all_passes, read};
+use crate::batch::{Cache, Tree, all_passes, open, read, windowed};
 
 /// Two prompts with responses, and a sequel to one of those.
 const SHARED: Tree =
@@ -22,15 +23,6 @@ const CHAIN: Tree =
     &[(None, 70), (Some(0), 90), (Some(1), 1), (Some(2), 4), (Some(3), 5), (None, 3), (None, 9)];
 const SHORT: Tree = &[(None, 66), (Some(0), 3), (Some(0), 1), (Some(0), 2)];
 const TINY: Tree = &[(None, 18), (Some(0), 3), (Some(0), 1)];
-
-fn open(precision: Precision, is_batch_invariant: bool) -> Box<dyn Device> {
-    let gpus = rollgraph_cuda_host::gpus("cuda:0").unwrap();
-    gpus.with_batch_invariance(is_batch_invariant).open(0, precision, None).unwrap()
-}
-
-fn windowed(window: usize, heads: Heads) -> Heads {
-    Heads { window: Some(window), ..heads }
-}
 
 /// Heads with a scale and a soft cap of their own. The tests give these heads sinks too.
 fn capped(heads: Heads) -> Heads {
