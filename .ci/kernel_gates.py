@@ -148,6 +148,9 @@ def kernels_of(module: Module) -> list[Kernel]:
 
 
 def register_limit(kernel: Kernel, module: Module) -> int:
+    if kernel.name.startswith("delta_sweep_"):
+        # A part of a recurrent state stays in registers.
+        return THREE_BLOCKS
     if kernel.name not in TILED:
         return GENERAL_REGISTERS
     if kernel.name.endswith("backward"):

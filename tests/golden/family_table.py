@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOKENIZER = Path(__file__).resolve().parents[1] / "fixtures" / "models" / "llama"
 
@@ -120,6 +120,25 @@ GEMMA4_VISION = {
     "patch_size": 2,
     "position_embedding_size": 4,
 }
+# Under pp = 2, the second stage has no attention.
+QWEN3_5: dict[str, Any] = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 12,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+    **rope("default", partial_rotary_factor=0.5, mrope_section=[1, 1, 1], mrope_interleaved=True),
+}
+QWEN3_5_VISION: dict[str, Any] = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 5,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": SIZES["hidden_size"],
+    "num_position_embeddings": 4,
+}
 
 FAMILIES: dict[str, Family] = {
     "phi3": Family("phi3", {"sliding_window": 20, **longrope(2, 256, partial_rotary_factor=0.7)}),
@@ -155,6 +174,15 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen2_yarn": Family("qwen2", YARN),
     "qwen3_yarn": Family("qwen3", {"head_dim": 10, **UNTRUNCATED_YARN}),
+    "qwen3_5": Family(
+        "qwen3_5",
+        QWEN3_5 | {"tie_word_embeddings": True},
+        outer={"vision_config": QWEN3_5_VISION, "tie_word_embeddings": True},
+        auto=AutoModelForImageTextToText,
+    ),
+    "qwen3_5_text": Family(
+        "qwen3_5_text", QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}
+    ),
 }
 
 
@@ -167,6 +195,9 @@ def randomize(name: str, model: Any) -> None:
                 continue
             if key.endswith("bias"):
                 tensor.normal_(0.0, 0.2)
+            elif key.endswith("A_log"):
+                # Some heads forget within a token or two, and others remember a whole prompt.
+                tensor.copy_(torch.linspace(-5.0, 1.0, len(tensor)))
             elif tensor.dim() == 1:
                 tensor.normal_(1.0, 0.2)
             else:

@@ -153,6 +153,12 @@ def save(name: str, auto: Any, config: Any, tokenizer: Any, dtype: torch.dtype) 
         for key, parameter in model.named_parameters():
             if key.endswith("bias"):
                 parameter.normal_(0.0, 0.2)
+            elif key.endswith("A_log"):
+                # Some heads forget within a token or two, and others remember a whole prompt.
+                parameter.copy_(torch.linspace(-5.0, 1.0, len(parameter)))
+            elif name == "qwen3_5" and key.endswith("layernorm.weight"):
+                # One is added to these. Larger inputs bend the loss too much for finite differences.
+                parameter.normal_(-0.3, 0.2)
             elif parameter.dim() == 1:
                 parameter.normal_(1.0, 0.2)
             else:
@@ -262,6 +268,25 @@ def rotary(kind: str, **settings: Any) -> Any:
     return AutoConfig.for_model(kind, **(defaults | settings))
 
 
+# Three layers of Gated DeltaNet, and then one of attention. With the large epsilon, the norm after
+# the delta rule does not hide the scale of the queries.
+QWEN3_5: dict[str, Any] = {
+    "head_dim": 8,
+    "intermediate_size": 20,
+    "rms_norm_eps": 0.02,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 5000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [1, 1, 0],
+    },
+}
+
+
 def gpt2(**settings: Any) -> Any:
     shape = {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 256}
     return AutoConfig.for_model(
@@ -302,6 +327,8 @@ def main() -> None:
     causal("mistral", rotary("mistral", sliding_window=8), chat, f16)
     causal("qwen2", rotary("qwen2", tie_word_embeddings=True), chat, bf16)
     causal("qwen3", rotary("qwen3", head_dim=16), chat, bf16)
+    qwen3_5 = rotary("qwen3_5_text", **QWEN3_5, num_hidden_layers=4)
+    causal("qwen3_5", qwen3_5, chat, bf16)
     # Its fourth layer has a window and no rotary embeddings. That pattern, the rotary base, the
     # epsilon, the KV heads and the longest sequence are the defaults, since a test drops those keys.
     smollm3 = rotary(

@@ -23,11 +23,11 @@ impl From<HostBuffer> for Buffer {
     }
 }
 
-fn values_of(buffer: &Buffer) -> &[f32] {
+pub(crate) fn values_of(buffer: &Buffer) -> &[f32] {
     buffer.host().expect(FOREIGN)
 }
 
-fn values_mut(buffer: &mut Buffer) -> &mut [f32] {
+pub(crate) fn values_mut(buffer: &mut Buffer) -> &mut [f32] {
     buffer.host_mut().expect(FOREIGN)
 }
 
@@ -35,7 +35,7 @@ fn slice_mut(SliceMut { buffer, range }: SliceMut<'_>) -> &mut [f32] {
     &mut values_mut(buffer)[range]
 }
 
-fn mat(view: View<'_>) -> Mat<'_> {
+pub(crate) fn mat(view: View<'_>) -> Mat<'_> {
     let (buffer, start) = view.origin();
     Mat::strided(&values_of(buffer)[start..], view.rows(), view.cols(), view.stride())
 }

@@ -29,6 +29,7 @@ mod pool;
 mod quantized;
 #[cfg(test)]
 mod quantized_tests;
+mod recurrence;
 mod rescaling;
 mod rows;
 mod sample;

@@ -18,6 +18,7 @@ mod logits;
 mod nvidia;
 mod quantized;
 
+mod recurrence;
 mod rescaling;
 mod source;
 mod startup_check;
@@ -34,4 +35,5 @@ pub use driver::{
 pub use gpus::Gpus;
 pub use heap::{Heap, arena_bytes};
 pub use nvidia::{exit_if_gpus_are_open, libraries, visible_gpus};
+pub use recurrence::check_delta_heads;
 pub use source::{source, write_kernels};

@@ -20,7 +20,7 @@ const VERSION_FILE: &str = "version.txt";
 const REWRITE: &str =
     "write the kernels to a new folder with `rollgraph kernels --out DIR`, and edit those";
 
-const BUILT_IN: [(&str, &str); 13] = [
+const BUILT_IN: [(&str, &str); 14] = [
     ("gpu.h", include_str!("../kernels/gpu.h")),
     ("common.cu", include_str!("../kernels/common.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
@@ -30,6 +30,7 @@ const BUILT_IN: [(&str, &str); 13] = [
     ("burst.cu", include_str!("../kernels/burst.cu")),
     ("quantized.cu", include_str!("../kernels/quantized.cu")),
     ("attention_common.cu", include_str!("../kernels/attention_common.cu")),
+    ("recurrence.cu", include_str!("../kernels/recurrence.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
     ("flash_tiles.cu", include_str!("../kernels/flash_tiles.cu")),
     ("flash_forward.cu", include_str!("../kernels/flash_forward.cu")),
@@ -85,7 +86,15 @@ impl Kernels {
         let (mut text, own) = match module {
             Module::General => (
                 String::new(),
-                &["rows.cu", "layer.cu", "logits.cu", "quantized.cu", "rescaling.cu", "burst.cu"][..],
+                &[
+                    "rows.cu",
+                    "layer.cu",
+                    "logits.cu",
+                    "quantized.cu",
+                    "rescaling.cu",
+                    "recurrence.cu",
+                    "burst.cu",
+                ][..],
             ),
             Module::Attention { head_dim, exact } => {
                 let TileSizes { kept, streamed } = self.tile_sizes.for_head(head_dim);

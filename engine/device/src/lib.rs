@@ -7,6 +7,7 @@ mod burst;
 mod kernel_shape;
 mod pages;
 mod quantized;
+mod recurrence;
 mod rescaling;
 
 use std::borrow::Cow;
@@ -19,6 +20,9 @@ pub use burst::{BurstInputs, BurstModel, BurstRow, BurstState, Bursts};
 pub use kernel_shape::KernelShape;
 pub use pages::{PagePool, Pages};
 pub use quantized::QuantizedWeights;
+pub use recurrence::{
+    DeltaGradients, DeltaInputs, DeltaRule, DeviceScan, KeptState, RecurrentKernels,
+};
 pub use rescaling::Rescaling;
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
@@ -76,7 +80,7 @@ pub const STACK_BYTES: usize = 16 << 20;
 ///
 /// A device may queue its work. If some of it fails, the rest is skipped, and every later call that
 /// returns a [`Result`] returns that failure.
-pub trait Device: QuantizedWeights + Rescaling + Send + Sync {
+pub trait Device: QuantizedWeights + RecurrentKernels + Rescaling + Send + Sync {
     /// The device's name and size, for messages.
     fn describe(&self) -> String;
     /// Whether the device's buffers are in the host's memory.

@@ -10,6 +10,7 @@ use rollgraph_device::{
 use rollgraph_error::Result;
 
 use crate::Check;
+use crate::recurrence;
 use crate::values::{noise, random, read};
 
 type Outputs = Result<Vec<Vec<f32>>>;
@@ -21,6 +22,8 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
     // With bf16 GEMMs, a GPU's attention rounds its operands and its results to bf16.
     let coarse = precision == Precision::Bf16 && !device.is_host();
     let attention_limit = if coarse { 2e-2 } else { 1e-4 };
+    // It also stores the results of recurrent layers in bf16.
+    let stored_limit = if coarse { 5e-3 } else { ROUNDING };
     let cases: [(&str, Case, f64); _] = [
         ("copies and offload", copies, 0.0),
         ("checksum", checksums, 0.0),
@@ -56,6 +59,18 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
             },
             attention_limit,
         ),
+        ("causal convolution", recurrence::convolution, stored_limit),
+        (
+            "gated delta rule",
+            |device| recurrence::delta_rule(device, recurrence::NARROW),
+            stored_limit,
+        ),
+        (
+            "gated delta rule with wide heads",
+            |device| recurrence::delta_rule(device, recurrence::WIDE),
+            stored_limit,
+        ),
+        ("sigmoid gate", recurrence::sigmoid_gate, stored_limit),
         ("log-probabilities", logprobs, ROUNDING),
         ("sampling", sampling, ROUNDING),
         ("AdamW", adamw, ROUNDING),

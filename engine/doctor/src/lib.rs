@@ -6,6 +6,7 @@ mod kernels;
 mod large;
 mod quantized;
 mod rates;
+mod recurrence;
 mod shapes;
 mod timings;
 mod training;

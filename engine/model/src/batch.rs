@@ -7,6 +7,7 @@ use rollgraph_device::{PageSpan, Segment, SegmentNode, mix};
 use rollgraph_shape::{Architecture, Tokens};
 
 use crate::kv_cache::{KvCache, first_tokens};
+use crate::recurrent_state::StateLinks;
 
 /// A prompt and the response whose tokens are scored.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +60,8 @@ pub(crate) struct Batch {
     pub(crate) segments: Vec<Segment>,
     /// The rows that go to the head. A prompt's last row is here once for each of its responses.
     pub(crate) outputs: Vec<usize>,
+    /// Where recurrent layers get the state before each segment, and where they leave one.
+    pub(crate) states: StateLinks,
 }
 
 impl Batch {
@@ -154,6 +157,9 @@ impl PackedBatch {
             let own = self.batch.push(hash, rest, context);
             self.rows.extend(own.clone().map(|row| (self.batch.hashes[row], row)));
             self.parents.push(parent);
+            if let Some(parent) = parent {
+                self.batch.states.follow(own.start, parent);
+            }
             rows.extend(own);
         }
         rows

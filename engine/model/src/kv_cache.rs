@@ -6,6 +6,7 @@ use rollgraph_device::{BurstRow, Bursts, Device, PAGE_TOKENS, PagePool, PageSpan
 use rollgraph_shape::{Architecture, Attention, KvFootprint};
 
 use crate::mesh::Mesh;
+use crate::recurrent_state::StatePool;
 
 /// The keys and values of this rank's heads. Dropping it returns every page to the device.
 ///
@@ -25,6 +26,8 @@ pub(crate) struct KvCache {
     /// Whether each page is in use but has lost its part of `window_pool`, and the number of such pages.
     is_outside: Vec<bool>,
     outside_pages: usize,
+    /// The states of recurrent layers, which count as pages.
+    pub(crate) states: StatePool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -114,6 +117,7 @@ impl KvCache {
             free: BTreeSet::new(),
             is_outside: Vec::new(),
             outside_pages: 0,
+            states: StatePool::default(),
         }
     }
 
@@ -166,7 +170,7 @@ impl KvCache {
     }
 
     pub(crate) fn used_pages(&self) -> usize {
-        self.ref_counts.len() - self.free.len()
+        self.ref_counts.len() - self.free.len() + self.states.used_pages()
     }
 
     /// The bytes of the pages in use, on the rank where they are largest.

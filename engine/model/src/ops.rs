@@ -17,6 +17,7 @@ use crate::columns::rearrange;
 use crate::gradients::UnitGradients;
 use crate::linear::Linear;
 use crate::mesh::Mesh;
+use crate::recurrent_state::PassScan;
 use crate::weights::UnitWeights;
 
 /// A matrix with a row for each token, or its gradient.
@@ -34,6 +35,8 @@ pub(crate) struct TokenInfo<'a> {
     angles: Vec<Buffer>,
     /// In a pass of a burst, the device has the ids, positions and segments, and the host has none.
     burst: Option<&'a dyn BurstInputs>,
+    /// The order in which recurrent layers take the rows, if the model has any.
+    pub(crate) scan: Option<PassScan>,
 }
 
 impl<'a> TokenInfo<'a> {
@@ -52,7 +55,15 @@ impl<'a> TokenInfo<'a> {
             scaled_angles(device, rope, angles)
         };
         let angles = architecture.rope_tables().iter().map(angles_of).collect();
-        Self { ids: &batch.ids, positions, segments: &batch.segments, angles, ..Self::default() }
+        let scan = batch.states.scan(device, architecture, &batch.segments);
+        Self {
+            scan,
+            ids: &batch.ids,
+            positions,
+            segments: &batch.segments,
+            angles,
+            ..Self::default()
+        }
     }
 
     /// The tokens of a pass of a burst.
@@ -137,6 +148,10 @@ impl OpContext<'_> {
                 let gate = inputs.get(1).map(Arc::as_ref);
                 vec![self.row_parallel(*weight, &device.activate(*activation, gate, &inputs[0]))?]
             }
+            Op::CausalConv { weight } => vec![self.causal_conv(*weight, &inputs[0])],
+            Op::GatedDeltaRule(rule) => vec![self.delta_rule(*rule, &inputs)],
+            Op::SplitHeads { head_dim } => self.split_heads(&inputs[0], *head_dim),
+            Op::SigmoidGate => vec![device.sigmoid_gate(&inputs[0], &inputs[1])],
             Op::Rope { table } => vec![self.rotated(inputs.swap_remove(0), *table, 1.0)],
             Op::Attention(attention) => {
                 let pages = pages.take().expect("a block with attention is given its pages");
@@ -234,6 +249,16 @@ impl OpContext<'_> {
                 device.activate_backward(*activation, gate.first_mut(), up, &mut activated);
                 module.add_parameter_gradients(&dy, &module.input(&activated), gradients);
                 inputs
+            }
+            Op::CausalConv { weight } => {
+                vec![self.causal_conv_backward(*weight, &saved[0], &grad_outputs[0], gradients)]
+            }
+            Op::GatedDeltaRule(rule) => {
+                self.delta_rule_backward(*rule, &saved, &grad_outputs[0], gradients)
+            }
+            Op::SplitHeads { head_dim } => vec![self.join_heads(&grad_outputs, *head_dim)],
+            Op::SigmoidGate => {
+                device.sigmoid_gate_backward(&saved[0], &saved[1], &grad_outputs[0]).into()
             }
             Op::Rope { table } => vec![self.rotated(grad_outputs.swap_remove(0), *table, -1.0)],
             Op::Attention(attention) => {

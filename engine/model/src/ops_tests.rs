@@ -15,6 +15,7 @@ use crate::gradients::Gradients;
 use crate::kv_cache::KvCache;
 use crate::mesh::Mesh;
 use crate::ops::{SharedBuffer, TokenInfo};
+use crate::recurrent_state::StatePool;
 use crate::stage::{MicroBatch, Stage};
 use crate::weights::{Shard, Weights};
 
@@ -43,10 +44,17 @@ fn every_op_gives_a_row_the_same_bits_alone_in_a_batch_and_decoded() {
 
             let mut kv_cache = KvCache::persistent(case.mesh, case.architecture);
             let mut context = Vec::new();
+            let state = StatePool::new(case.mesh, case.architecture, 1).new_state();
             for (at, expected) in alone.iter().enumerate() {
                 kv_cache.extend(&mut context, 1);
                 let mut batch = Batch::default();
                 batch.push(PrefixHash::of(&ids[..at]), &ids[at..=at], context.clone());
+                if let Some(state) = &state {
+                    if at > 0 {
+                        batch.states.load(0, state);
+                    }
+                    batch.states.store(0, state);
+                }
                 let row = case.forward(&weights, &batch, &mut kv_cache, &case.inputs(&batch));
                 assert!(row.concat() == *expected, "{} decoding token {at}", case.name);
             }

@@ -8,6 +8,7 @@ mod functions;
 mod logits;
 mod quantized;
 mod random;
+mod recurrence;
 
 pub use adamw::{AdamStep, MOMENT_BLOCK, MOMENT_BLOCK_WORDS, MomentRegion};
 pub use attention::{Heads, PAGE_TOKENS, PageSpan, Qkv, Segment, SegmentNode};
@@ -16,3 +17,4 @@ pub use functions::{Activation, NormKind};
 pub use logits::{LogitGradient, SamplingParams, Softmax};
 pub use quantized::{NF4_LEVELS, QUANT_BLOCK};
 pub use random::mix;
+pub use recurrence::{After, DeltaHeads, L2_NORM_EPSILON, Run, Scan, ScanNode, Tap, TapReaders};

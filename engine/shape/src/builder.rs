@@ -2,9 +2,11 @@
 //! both the op and its tensors, whose shapes and sharding follow from the values that it reads.
 
 mod columns;
+mod hybrid;
 
 use rollgraph_numerics::{Activation, DType, NormKind};
 
+pub(crate) use self::hybrid::GatedDeltaNet;
 use crate::architecture::Architecture;
 use crate::block::{Block, Node, ValueId, ValueSpec};
 use crate::head::Head;

@@ -14,6 +14,8 @@ pub struct LayerCost {
     pub query_width: f64,
     /// Key and value values, which the KV cache holds.
     pub kv_width: f64,
+    /// Values of a sequence's recurrent state, each of which every token decays, reads and changes.
+    pub state_values: f64,
     /// All-reduces of the residual stream among the TP ranks, in a forward or a backward pass.
     pub all_reduces: f64,
 }
@@ -29,6 +31,7 @@ impl Architecture {
             weights: mean(&|block| self.block_weights(block, tp)),
             query_width: mean(&|block| heads(block).map_or(0, |h| h.kv * h.group * h.dim)),
             kv_width: mean(&|block| heads(block).map_or(0, |h| 2 * h.kv * h.dim)),
+            state_values: mean(&|block| self.state_len(block, tp)),
             all_reduces: mean(&|block| {
                 block.nodes().iter().map(|node| node.op.all_reduces()).sum()
             }),

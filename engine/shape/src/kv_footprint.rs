@@ -1,5 +1,6 @@
 //! The memory that the KV cache takes. Layers that share keys and values have one copy, and layers with
-//! a sliding window give up their part of the pages that lie before it.
+//! a sliding window give up their part of the pages that lie before it. Recurrent layers have a
+//! state for each sequence instead, which counts as whole pages.
 
 use std::ops::Range;
 
@@ -16,6 +17,8 @@ pub struct KvFootprint {
     /// What is left of those once the token is outside the window.
     outside_bytes: usize,
     window: Option<usize>,
+    /// The recurrent state of a whole sequence.
+    state_bytes: usize,
 }
 
 impl Architecture {
@@ -56,9 +59,16 @@ impl KvFootprint {
             };
             (0..layout.pp).map(of_stage).max().unwrap_or(0)
         };
+        let state_len = |stage: usize| {
+            let blocks =
+                &architecture.layer_blocks()[even_share(architecture.layers(), layout.pp, stage)];
+            blocks.iter().map(|block| architecture.state_len(block, layout.tp)).sum()
+        };
         Self {
-            token_bytes: most(|_| true),
+            // The cache is counted in pages, so they have a size even if no layer attends.
+            token_bytes: most(|_| true).max(1),
             outside_bytes: most(|attention| attention.sliding_window.is_none()),
+            state_bytes: DType::F32.bytes((0..layout.pp).map(state_len).max().unwrap_or(0)),
             window: architecture.window_max(),
         }
     }
@@ -66,6 +76,12 @@ impl KvFootprint {
     /// The bytes of `tokens`, of which `outside` are outside the window of every sequence that has them.
     pub fn bytes(self, tokens: usize, outside: usize) -> usize {
         (tokens - outside) * self.token_bytes + outside * self.outside_bytes
+    }
+
+    /// The pages that one recurrent state counts as: none if the model has no recurrent layer. The sampler
+    /// keeps a state for each prompt and one for each response.
+    pub fn state_pages(self) -> usize {
+        self.state_bytes.div_ceil(self.bytes(PAGE_TOKENS, 0))
     }
 
     /// How many of the `tokens` that a sequence's pages hold are sure to be outside its window. The

@@ -1,7 +1,7 @@
 //! The ops that blocks are made of, and what each declares. Their forward and backward passes are
 //! in the model crate's `ops.rs`.
 
-use rollgraph_numerics::{Activation, NormKind};
+use rollgraph_numerics::{Activation, DeltaHeads, NormKind};
 
 use crate::tensors::TensorId;
 
@@ -72,6 +72,20 @@ pub enum Op {
     /// Causal attention from queries to keys and values. Its outputs are the result and, on devices
     /// that need it, each query's log-sum-exp.
     Attention(Attention),
+    /// SiLU of a causal depthwise convolution. A sequence's last inputs are part of its recurrent state.
+    CausalConv {
+        /// A row of taps for each channel.
+        weight: TensorId,
+    },
+    /// Gated DeltaNet's recurrence, over queries, keys, values, time steps and write strengths.
+    GatedDeltaRule(GatedDeltaRule),
+    /// Splits heads of twice `head_dim` values into their halves, with an output for each.
+    SplitHeads {
+        /// The number of values in a head of either output.
+        head_dim: usize,
+    },
+    /// Multiplies one value by the sigmoid of another.
+    SigmoidGate,
 }
 
 /// A rearrangement of columns, with no arithmetic.
@@ -154,6 +168,17 @@ impl Attention {
     }
 }
 
+/// The settings of the gated delta rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GatedDeltaRule {
+    /// The heads, over all TP ranks. A key head stays on one rank with its value heads.
+    pub heads: DeltaHeads,
+    /// The logarithm of each value head's rate of decay.
+    pub a_log: TensorId,
+    /// The bias of each value head's time step.
+    pub dt_bias: TensorId,
+}
+
 /// The values of the forward pass that an op's backward pass reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum BackwardReads {
@@ -178,13 +203,23 @@ impl Op {
             | Self::RowParallel { .. }
             | Self::DownProj { .. } => BackwardReads::Inputs,
             Self::Attention(_) => BackwardReads::InputsAndOutputs,
+            Self::SplitHeads { .. } => BackwardReads::Nothing,
+            Self::CausalConv { .. } | Self::GatedDeltaRule(_) | Self::SigmoidGate => {
+                BackwardReads::Inputs
+            }
         }
     }
 
     /// Whether a backward pass that reads this op's output recomputes it, which is cheaper than saving
     /// it. Such an op must read its inputs in its own backward pass, so that they are saved.
     pub(crate) fn is_recomputed(&self) -> bool {
-        matches!(self, Self::Norm { .. } | Self::UnweightedNorm { .. })
+        matches!(
+            self,
+            Self::Norm { .. }
+                | Self::UnweightedNorm { .. }
+                | Self::CausalConv { .. }
+                | Self::SigmoidGate
+        )
     }
 
     /// The attention whose keys and values this op keeps in the KV cache, if it keeps any.
@@ -202,6 +237,10 @@ impl Op {
             | Self::ColumnParallel { .. }
             | Self::RowParallel { .. }
             | Self::DownProj { .. }
+            | Self::CausalConv { .. }
+            | Self::GatedDeltaRule(_)
+            | Self::SplitHeads { .. }
+            | Self::SigmoidGate
             | Self::Rope { .. } => None,
         }
     }
@@ -222,6 +261,10 @@ impl Op {
             | Self::UnweightedNorm { .. }
             | Self::ColumnParallel { .. }
             | Self::Rope { .. }
+            | Self::CausalConv { .. }
+            | Self::GatedDeltaRule(_)
+            | Self::SplitHeads { .. }
+            | Self::SigmoidGate
             | Self::Attention(_) => 0,
         }
     }

@@ -35,6 +35,8 @@ pub enum TensorKind {
     Bias,
     /// A value of the checkpoint that is never trained: a buffer, in PyTorch's terms.
     Constant,
+    /// A small parameter of a recurrent layer: a convolution's filters, or a rate of decay.
+    Recurrence,
     /// LoRA's A, which reads a linear module's input.
     LoraA,
     /// LoRA's B, which gives what is added to the module's output.

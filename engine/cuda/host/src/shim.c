@@ -152,6 +152,7 @@ DEVICE unsigned to_tf32(float x) { return isnan(x) ? 0x7fffe000u : (__float_as_u
 #include "rescaling.cu"
 #include "burst.cu"
 #include "attention_common.cu"
+#include "recurrence.cu"
 #include "attention.cu"
 #include "flash_tiles.cu"
 #include "flash_forward.cu"

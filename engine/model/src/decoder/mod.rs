@@ -7,6 +7,7 @@ mod prefix_cache;
 mod requests;
 mod schedule;
 mod seen;
+mod snapshots;
 mod top_logprobs;
 mod windows;
 
@@ -25,11 +26,13 @@ pub use self::requests::Progress;
 use self::requests::RequestSettings;
 use self::schedule::ScheduledPass;
 use self::seen::SeenTokens;
+use self::snapshots::Snapshots;
 use self::top_logprobs::TopLogprobs;
 use crate::batch::PrefixHash;
 use crate::kv_cache::KvCache;
 use crate::mesh::Mesh;
 use crate::policy::Policy;
+use crate::recurrent_state::{RecurrentState, StateLinks, StatePool};
 use crate::request::{Request, Response, Sampling};
 
 /// The rollout engine of one replica: its waiting requests, its running sequences and their KV
@@ -109,6 +112,7 @@ struct CachedPrompt {
     version: u64,
     /// How many of the prompt's first tokens are in pages that another sequence filled.
     reused_tokens: usize,
+    snapshots: Snapshots,
 }
 
 /// A response's part of the KV cache.
@@ -120,12 +124,23 @@ struct CachedSequence {
     tokens: usize,
     /// The prefix hash of the last cached token.
     hash: PrefixHash,
+    /// The recurrent layers' state after the response's own cached tokens, once there are any.
+    state: Option<RecurrentState>,
 }
 
 impl CachedSequence {
     /// A sequence whose prompt is cached, and none of its response yet.
-    fn after(prefix: Arc<CachedPrompt>) -> Self {
-        Self { hash: prefix.hash, prefix, spans: Vec::new(), tokens: 0 }
+    fn after(prefix: Arc<CachedPrompt>, states: &StatePool) -> Self {
+        Self { hash: prefix.hash, prefix, spans: Vec::new(), tokens: 0, state: states.new_state() }
+    }
+
+    /// Has recurrent layers take the batch's `rows` as the next tokens after the cached ones. The first of
+    /// those fork from the prompt's state.
+    fn link_state(&self, rows: &Range<usize>, links: &mut StateLinks) {
+        if let Some((own, of_prompt)) = self.state.as_ref().zip(self.prefix.snapshots.last()) {
+            links.load(rows.start, if self.tokens == 0 { of_prompt } else { own });
+            links.store(rows.end - 1, own);
+        }
     }
 }
 
@@ -178,13 +193,15 @@ impl Decoder {
     /// A decoder with no requests.
     pub fn new(mesh: &Mesh, architecture: &Architecture, sampling: Sampling) -> Self {
         let footprint = Footprint::new(architecture, mesh.layout).kv();
+        let mut cache = KvCache::persistent(mesh, architecture);
+        cache.states = StatePool::new(mesh, architecture, footprint.state_pages());
         Self {
             sampling: Sampling { end_ids: &[], ..sampling },
             defaults: RequestSettings::new(sampling, 0),
             ends_turn: None,
             max_positions: architecture.positions,
             short_positions: architecture.short_rope_positions(),
-            cache: KvCache::persistent(mesh, architecture),
+            cache,
             prefix_cache: PrefixCache::default(),
             page_bytes: footprint.bytes(PAGE_TOKENS, 0),
             footprint,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use rollgraph_device::PAGE_TOKENS;
 
+use super::snapshots::PREFILL_STATES;
 use super::{CachedPrompt, Decoder};
 
 #[derive(Default)]
@@ -21,6 +22,8 @@ pub(super) struct PrefixCache {
     entries_added: u64,
     /// How many entries hold each page.
     pages: HashMap<usize, usize>,
+    /// The recurrent states that entries hold. One that several hold counts for each.
+    states: usize,
 }
 
 struct Entry {
@@ -70,6 +73,7 @@ impl Decoder {
             if let Some(covered) = nearest.filter(|other| ids.starts_with(other)).map(Arc::from) {
                 self.evict(&covered);
             }
+            self.prefix_cache.states += cached.snapshots.len();
             let PrefixCache { entries, by_age, entries_added, pages, .. } = &mut self.prefix_cache;
             cached.spans.iter().for_each(|span| *pages.entry(span.page).or_default() += 1);
             by_age.insert(*entries_added, Arc::clone(&ids));
@@ -101,7 +105,10 @@ impl Decoder {
             let tokens = sequence.response.ids.len();
             pages += match &sequence.cached {
                 Some(cached) => tokens.saturating_sub(cached.tokens).div_ceil(PAGE_TOKENS) + 1,
-                None => (sequence.prompt.len() + tokens).div_ceil(PAGE_TOKENS) + 2,
+                None => {
+                    let states = self.cache.states.pages(PREFILL_STATES + 1);
+                    (sequence.prompt.len() + tokens).div_ceil(PAGE_TOKENS) + 2 + states
+                }
             };
         }
         let mut tokens = 0;
@@ -111,6 +118,7 @@ impl Decoder {
             }
             tokens += request.prompt.len();
             pages += request.prompt.len().div_ceil(PAGE_TOKENS) + request.keys.len();
+            pages += self.cache.states.pages(PREFILL_STATES + request.keys.len());
         }
         pages
     }
@@ -123,17 +131,23 @@ impl Decoder {
         let is_prefilled = |tokens: usize| tokens > 0 || sequence.response.ids.len() == 1;
         let cached = sequence.cached.as_ref().filter(|cached| is_prefilled(cached.tokens))?;
         let ids = [&sequence.prompt[..], &sequence.response.ids[..cached.tokens]].concat();
+        let mut snapshots = cached.prefix.snapshots.clone();
+        if let Some(state) = cached.state.clone().filter(|_| cached.tokens > 0) {
+            snapshots.push(ids.len(), state);
+        }
         let prompt = CachedPrompt {
             spans: [&cached.prefix.spans[..], &cached.spans].concat(),
             hash: cached.hash,
             version: cached.prefix.version,
             reused_tokens: 0,
+            snapshots,
         };
         Some((ids.into(), prompt))
     }
 
     fn prefix_cache_is_over_budget(&self) -> bool {
-        self.prefix_cache.pages.len() > self.prefix_cache.pages_max
+        let PrefixCache { pages, states, pages_max, .. } = &self.prefix_cache;
+        pages.len() + self.cache.states.pages(*states) > *pages_max
     }
 
     fn evict_while(&mut self, is_short: impl Fn(&Self) -> bool) {
@@ -143,9 +157,10 @@ impl Decoder {
     }
 
     fn evict(&mut self, ids: &Arc<[u32]>) {
-        let PrefixCache { entries, by_age, pages, .. } = &mut self.prefix_cache;
+        let PrefixCache { entries, by_age, pages, states, .. } = &mut self.prefix_cache;
         let Some(Entry { cached, age }) = entries.remove(ids) else { return };
         by_age.remove(&age);
+        *states -= cached.snapshots.len();
         for span in &cached.spans {
             let holders = pages.get_mut(&span.page).expect("an entry's pages are counted");
             *holders -= 1;

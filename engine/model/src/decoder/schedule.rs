@@ -10,6 +10,7 @@ use rollgraph_device::PAGE_TOKENS;
 use rollgraph_error::{Error, Result};
 
 use super::seen::SeenTokens;
+use super::snapshots::{PREFILL_STATES, Prefill, Snapshots};
 use super::{CachedPrompt, CachedSequence, Decoder, RunningSequence, WaitingRequest};
 use crate::batch::{Batch, PrefixHash};
 use crate::kv_cache::{first_tokens, pages_to_extend};
@@ -113,6 +114,7 @@ impl Decoder {
 
     fn check_fits_alone(&self, prompt_tokens: usize, response_tokens: usize) -> Result<()> {
         let pages = prompt_tokens.div_ceil(PAGE_TOKENS) + response_tokens.div_ceil(PAGE_TOKENS);
+        let pages = pages + self.cache.states.pages(PREFILL_STATES + 1);
         let needed = self.footprint.sequence_bytes(pages * PAGE_TOKENS);
         let budget = self.sampling.kv_cache_bytes;
         if needed <= budget {
@@ -149,8 +151,10 @@ impl Decoder {
         let is_below_limit =
             (started + responses) * self.slots.len() <= self.sampling.max_responses;
         let mut running = self.slots.iter().flat_map(|slot| &slot.running);
+        let states = self.cache.states.pages(PREFILL_STATES + responses);
         (started == 0 || is_below_limit)
-            && self.has_pages_for(slot, next.prompt.len().div_ceil(PAGE_TOKENS) + responses)
+            && self
+                .has_pages_for(slot, next.prompt.len().div_ceil(PAGE_TOKENS) + responses + states)
             && running.all(|seq_id| self.sequences[seq_id].cached.is_some())
     }
 
@@ -176,7 +180,7 @@ impl Decoder {
                 slot,
                 prompt: Arc::clone(&prompt),
                 siblings: siblings.clone(),
-                cached: Some(CachedSequence::after(Arc::clone(&prefix))),
+                cached: Some(CachedSequence::after(Arc::clone(&prefix), &self.cache.states)),
                 turn: 0..positions_left.min(settings.sampling.max_new_tokens - prior_tokens),
                 prior_tokens,
                 seen: seen.clone(),
@@ -213,20 +217,33 @@ impl Decoder {
         let partial = self.slots.iter().filter_map(|slot| Some(slot.partial.as_ref()?.prefilled()));
         let finished = finished.chain(partial.filter(|(_, prefix)| prefix.version == version));
         let candidates = candidates.chain(finished.map(|(other, prefix)| (common(other), prefix)));
-        let candidates = candidates.filter(|(common, prefix)| {
+        let candidates = Vec::from_iter(candidates.filter(|(common, prefix)| {
             prefix.hash.is_long() == root.is_long()
                 && self.cache.can_continue(&prefix.spans, *common)
-        });
-        let (shared, mut spans) = match candidates.max_by_key(|(common, _)| *common) {
-            Some((common, prefix)) => (common, first_tokens(&prefix.spans, common)),
-            None => (0, Vec::new()),
+        }));
+        let longest = candidates.iter().map(|(common, _)| *common).max().unwrap_or(0);
+        let reusable =
+            candidates.iter().map(|(common, own)| (own.snapshots.reusable(*common), own));
+        let (shared, mut spans, earlier) = match reusable.max_by_key(|(tokens, _)| *tokens) {
+            Some((tokens, own)) => {
+                (tokens, first_tokens(&own.spans, tokens), own.snapshots.clone())
+            }
+            None => (0, Vec::new(), Snapshots::default()),
         };
+        let prompt_tokens = ids.len();
         let ids = &ids[..shared + chunk_tokens(ids.len() - shared, room)];
         self.cache.retain(&spans);
         spans.extend(self.cache.pages_for(ids.len() - shared));
         let rows = batch.push(root.extended(&ids[..shared]), &ids[shared..], spans.clone());
         let hash = batch.hashes[rows.end - 1];
-        Arc::new(CachedPrompt { spans, hash, version, reused_tokens: shared })
+        let prefill = Prefill {
+            tokens: shared..ids.len(),
+            first_row: rows.start,
+            common: longest,
+            is_chunk: ids.len() < prompt_tokens,
+        };
+        let snapshots = earlier.continued(prefill, &self.cache.states, &mut batch.states);
+        Arc::new(CachedPrompt { spans, hash, version, reused_tokens: shared, snapshots })
     }
 
     /// The KV cache of a response's prompt, if another response to that prompt still has it.
@@ -261,7 +278,9 @@ impl Decoder {
         let RunningSequence { prompt, response, .. } = &self.sequences[&seq_id];
         let prompt_tokens = if self.prefix_of_sibling(seq_id).is_some() { 0 } else { prompt.len() };
         let pages = prompt_tokens.div_ceil(PAGE_TOKENS) + response.ids.len().div_ceil(PAGE_TOKENS);
-        self.has_pages_for(self.sequences[&seq_id].slot, pages + 1)
+        let states =
+            self.cache.states.pages(if prompt_tokens == 0 { 1 } else { PREFILL_STATES + 1 });
+        self.has_pages_for(self.sequences[&seq_id].slot, pages + 1 + states)
     }
 
     /// Gives a preempted response its prompt's KV cache back, unless that takes further chunks.
@@ -279,7 +298,7 @@ impl Decoder {
             ),
         };
         let Some(prefix) = prefix else { return false };
-        self.sequence_mut(seq_id).cached = Some(CachedSequence::after(prefix));
+        self.sequence_mut(seq_id).cached = Some(CachedSequence::after(prefix, &self.cache.states));
         true
     }
 
@@ -314,6 +333,7 @@ impl Decoder {
         self.cache.extend(&mut cached.spans, fresh.len());
         let context = [&cached.prefix.spans[..], &cached.spans].concat();
         let rows = pass.batch.push(cached.hash, &sequence.response.ids[fresh.clone()], context);
+        cached.link_state(&rows, &mut pass.batch.states);
         cached.tokens = fresh.end;
         cached.hash = pass.batch.hashes[rows.end - 1];
         pass.add_output(rows.end - 1, (fresh.end == sequence.response.ids.len()).then_some(seq_id));

@@ -9,7 +9,7 @@ const LONG: usize = 2 * PAGE_TOKENS + 20;
 
 fn with_long_prompt(check: impl Fn(&Model, &[u32])) {
     for_each_model(Precision::F32, |model| {
-        if ["llama", "gemma3"].contains(&model.name) {
+        if ["llama", "gemma3", "qwen3_5"].contains(&model.name) {
             check(model, &model.ids.repeat(4)[..LONG]);
         }
     });
@@ -53,6 +53,7 @@ fn responses_are_the_same_to_the_bit_with_or_without_preemption() {
         let expected = model.generate(&requests, whole);
         let footprint = Footprint::new(model.weights.architecture(), Layout::SINGLE);
         for pages in [5, 7, 9, 1000] {
+            let pages = pages + 3 * footprint.kv().state_pages();
             let kv_cache_bytes = footprint.cache_bytes(pages * PAGE_TOKENS);
             let chunked = Sampling { max_batch_tokens: 8, kv_cache_bytes, ..whole };
             assert!(model.generate(&requests, chunked) == expected, "{} {pages}", model.name);

@@ -4,7 +4,9 @@
 mod bursts;
 mod chunks;
 mod long_rope;
+mod multimodal;
 mod preemption;
+mod recurrent;
 mod savings;
 mod serving;
 mod windows;
@@ -27,7 +29,7 @@ use serde_json::{Value, json};
 
 const MODELS: &[&str] = &[
     "llama", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "gpt2", "phi3", "olmo2",
-    "granite", "granite4", "gemma2", "gemma4",
+    "granite", "granite4", "gemma2", "gemma4", "qwen3_5",
 ];
 const UNCLIPPED: GradientScaling = GradientScaling { scale: 1.0, max_grad_norm: 0.0 };
 const PROMPT_TOKENS: usize = 37;
@@ -141,6 +143,7 @@ fn the_older_form_of_rotary_settings_means_the_same() {
             config["sliding_window_pattern"] = json!(3);
         }
         config["rope_theta"] = rope.remove("rope_theta").unwrap();
+        config["partial_rotary_factor"] = rope.remove("partial_rotary_factor").into();
         config["rope_scaling"] =
             if rope["rope_type"] == "default" { Value::Null } else { json!(rope) };
         model.assert_scores_match(&load(&model.mesh, &config, &model.files));
@@ -183,7 +186,8 @@ fn sampled_logprobs_equal_scored_ones_bit_for_bit() {
             // Responses end at different times, so prompts join a running batch and reuse its pages.
             let responses = model.generate(&requests, sampling(5));
             let lens = || responses.iter().flatten().map(|response| response.ids.len());
-            assert!(lens().min() < lens().max() && lens().max() > Some(PAGE_TOKENS));
+            let is_uneven = lens().min() < lens().max() && lens().max() > Some(PAGE_TOKENS);
+            assert!(is_uneven, "{}: {:?}", model.name, Vec::from_iter(lens()));
 
             let sequences = requests.iter().zip(&responses).flat_map(|(request, group)| {
                 let prompt = request.prompt;

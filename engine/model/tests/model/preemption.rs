@@ -4,8 +4,10 @@ use rollgraph_shape::{Footprint, Layout};
 
 use super::*;
 
+/// The bytes of `pages`, and of the recurrent states that one sequence needs.
 fn bytes_of_pages(model: &Model, pages: usize) -> usize {
-    Footprint::new(model.weights.architecture(), Layout::SINGLE).cache_bytes(pages * PAGE_TOKENS)
+    let footprint = Footprint::new(model.weights.architecture(), Layout::SINGLE);
+    footprint.cache_bytes((pages + 3 * footprint.kv().state_pages()) * PAGE_TOKENS)
 }
 
 #[test]
@@ -39,7 +41,12 @@ fn responses_are_the_same_to_the_bit_and_the_cache_keeps_to_its_budget() {
                 assert!(found == expected && most <= kv_cache_bytes, "{what}");
                 // What a sliding window frees leaves room; `windows.rs` has those models preempt.
                 if weights.architecture().window_max().is_none() {
-                    assert!(decoder.take_preemptions() > 0 && most == kv_cache_bytes, "{what}");
+                    // A recurrent state counts as whole pages.
+                    let is_hybrid = weights.architecture().convolution_taps().is_some();
+                    assert!(
+                        decoder.take_preemptions() > 0 && (most == kv_cache_bytes || is_hybrid),
+                        "{what}"
+                    );
                 }
                 assert_eq!(mesh.device.used_and_peak_bytes().0, idle_bytes, "{what}");
             }

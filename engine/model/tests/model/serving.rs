@@ -89,9 +89,10 @@ fn cancelled_requests_free_their_pages_and_leave_the_others_alone() {
 fn the_prefix_cache_changes_no_bit_and_gives_way_to_new_weights_and_to_running_sequences() {
     for_each_model(Precision::F32, |model| {
         let architecture = model.weights.architecture();
-        let page_bytes = Footprint::new(architecture, Layout::SINGLE).cache_bytes(PAGE_TOKENS);
+        let footprint = Footprint::new(architecture, Layout::SINGLE);
+        let budget = footprint.cache_bytes((8 + 6 * footprint.kv().state_pages()) * PAGE_TOKENS);
         let ample = Sampling { max_new_tokens: 4, ..Sampling::default() };
-        let short = Sampling { kv_cache_bytes: 8 * page_bytes, ..ample };
+        let short = Sampling { kv_cache_bytes: budget, ..ample };
         let mut decoder = Decoder::new(&model.mesh, architecture, short);
         decoder.set_prefix_cache_bytes(usize::MAX);
         let idle_bytes = model.mesh.device.used_and_peak_bytes().0;
@@ -100,7 +101,7 @@ fn the_prefix_cache_changes_no_bit_and_gives_way_to_new_weights_and_to_running_s
             decoder.add(&request);
             let (response, _, cached_tokens) = finish(model, &mut decoder, version).remove(0);
             assert_eq!(response.logprobs, model.generate(&[request], ample)[0][0].logprobs);
-            assert!(model.mesh.device.used_and_peak_bytes().0 <= idle_bytes + 8 * page_bytes);
+            assert!(model.mesh.device.used_and_peak_bytes().0 <= idle_bytes + budget);
             ([prompt, &response.ids, &[5, 6]].concat(), cached_tokens)
         };
         let (second, cached_tokens) = ask(&model.ids[..20], 0);

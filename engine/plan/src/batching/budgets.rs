@@ -82,8 +82,9 @@ impl SamplerBudget {
         // The logits are copied once, to join the vocabulary's shards or for the activation cache.
         let response_bytes =
             forward_bytes(footprint, 1) + 2 * architecture.vocab * size_of::<f32>();
-        // Each response in a pass has a page, so memory may allow fewer than the limit does.
-        let responses = memory_budget_bytes / (response_bytes + footprint.cache_bytes(PAGE_TOKENS));
+        // Each response in a pass has a page and any recurrent state, so memory may allow fewer than the limit does.
+        let least_bytes = footprint.cache_bytes((1 + footprint.kv().state_pages()) * PAGE_TOKENS);
+        let responses = memory_budget_bytes / (response_bytes + least_bytes);
         let pass_bytes = forward_bytes(footprint, batch_tokens)
             + responses.min(limits.max_replies) * response_bytes;
         let kv_cache_bytes = memory_budget_bytes.saturating_sub(pass_bytes).max(KV_CACHE_BYTES_MIN);

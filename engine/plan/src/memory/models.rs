@@ -88,6 +88,7 @@ impl Plan {
             TensorKind::PositionEmbedding
             | TensorKind::Norm(_)
             | TensorKind::Bias
+            | TensorKind::Recurrence
             | TensorKind::Constant => false,
             TensorKind::Linear | TensorKind::Head | TensorKind::LoraA | TensorKind::LoraB => true,
         };

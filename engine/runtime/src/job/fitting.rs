@@ -47,7 +47,9 @@ impl Job {
     /// fails if an attention head is too large for a GPU's shared memory.
     pub(crate) fn require_memory(&self, forecasts: &[Forecast]) -> Result<()> {
         for copy in self.plan.copies.iter().filter(|_| self.settings.gpus.is_some()) {
+            let mut rules = copy.architecture.delta_rules();
             rollgraph_cuda::check_head_dim(copy.architecture.head_dim_max())
+                .and(rules.try_for_each(|rule| rollgraph_cuda::check_delta_heads(rule.heads)))
                 .map_err(|error| error.context(format!("model `{}`", copy.model)))?;
         }
         let planner = (!self.settings.skip_memory_check)

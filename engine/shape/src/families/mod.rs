@@ -11,6 +11,7 @@ mod keys;
 mod llama;
 mod olmo2;
 mod phi3;
+mod qwen3_5;
 
 use rollgraph_error::{Error, Result};
 use serde_json::Value;
@@ -33,6 +34,7 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "mistral", tied: false, build: llama::mistral },
     Family { model_type: "qwen2", tied: false, build: llama::qwen2 },
     Family { model_type: "qwen3", tied: false, build: llama::qwen3 },
+    Family { model_type: "qwen3_5_text", tied: false, build: qwen3_5::qwen3_5 },
     Family { model_type: "smollm3", tied: true, build: llama::smollm3 },
     Family { model_type: "phi3", tied: false, build: phi3::phi3 },
     Family { model_type: "olmo2", tied: false, build: olmo2::olmo2 },
@@ -201,6 +203,15 @@ mod tests {
                 "`use_bidi",
             ),
             (json!({"model_type": "gemma3_text", "layer_types": ["chunked"]}), "`layer_types`"),
+            (json!({"model_type": "qwen3_5"}), "`text_config`"),
+            (json!({"model_type": "qwen3_5", "text_config": {"model_type": "llama"}}), "\"llama\""),
+            (
+                json!({"model_type": "qwen3_5_text", "attn_output_gate": false}),
+                "`attn_output_gate`",
+            ),
+            (json!({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}), "`output_gate_"),
+            (json!({"model_type": "qwen3_5_text", "linear_num_key_heads": 5}), "`linear_num_key_"),
+            (json!({"model_type": "qwen3_5_text", "layer_types": ["mamba"]}), "`layer_types`"),
             (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "`no_rope_layers`"),
             (json!({"model_type": "smollm3", "no_rope_layers": [1, "0"]}), "`no_rope_layers`"),
             (json!({"model_type": "smollm3", "no_rope_layer_interval": 0}), "`no_rope_layer_int"),

@@ -10,6 +10,9 @@ use crate::planner::hardware::{Hardware, Link, interpolate};
 
 /// TP ranks all-reduce after every block, so each waits for the slowest. This is the slowdown.
 const TP_STRAGGLER_SLOWDOWN: f64 = 1.05;
+/// How much slower than attention's a GPU does a recurrence's multiply-adds, which use no tensor cores. It
+/// is an estimate.
+const GPU_RECURRENCE_SLOWDOWN: f64 = 10.0;
 
 /// The size of one pass through a model.
 #[derive(Clone, Copy, Default)]
@@ -252,6 +255,7 @@ impl<'a> ShardedModel<'a> {
             + batch.rows * self.saved_width() * rates.activation[backward]
             + batch.pairs * q * rates.attention[backward]
             + batch.cached * (kv * rates.cache_read + q * rates.attention[0])
+            + self.recurrence_seconds(batch, direction)
             + 2.0
                 * self.layer.all_reduces
                 * self.tp_link.collective_seconds(stream_bytes, layout.tp)
@@ -280,6 +284,21 @@ impl<'a> ShardedModel<'a> {
         self.layers(stage) * layer * if layout.tp > 1 { TP_STRAGGLER_SLOWDOWN } else { 1.0 }
             + handover
             + zero
+    }
+
+    /// Seconds for the recurrence of a layer, from the rates of attention.
+    fn recurrence_seconds(&self, batch: PassSize, direction: Direction) -> f64 {
+        let rates = &self.hardware.rates;
+        // Attention's forward rate is that of two multiply-adds. A value of the state takes 4, or 15 in the
+        // backward pass.
+        let products = if direction == Direction::Forward { 4.0 } else { 15.0 };
+        let is_gpu = self.hardware.shared.is_none();
+        let slowdown = if is_gpu { GPU_RECURRENCE_SLOWDOWN } else { 1.0 };
+        // A decoding sequence's state comes from memory and goes back.
+        let moved = if batch.cached > 0.0 { 2.0 * batch.outputs } else { 0.0 };
+        self.layer.state_values
+            * (batch.rows * products / 2.0 * slowdown * rates.attention[0]
+                + moved * rates.cache_read)
     }
 
     /// Seconds for the head, if `stage` has it.

@@ -59,6 +59,8 @@ impl ReplicaCost<'_> {
         let smallest = budget_in(0);
         let tokens =
             pages((sample.rows - sample.outputs) as usize) + pages(sample.outputs as usize);
+        // A prompt takes two states while it is prefilled, and a response one.
+        let tokens = tokens + 3.0 * self.state_tokens();
         let sequence_bytes = model.footprint.kv().sequence_bytes(tokens as usize);
         let mut budget_bytes = 0;
         while own_cache_bytes.is_none() && derived(budget_bytes).kv_cache_bytes < sequence_bytes {
@@ -71,6 +73,11 @@ impl ReplicaCost<'_> {
             + PASS_LAYERS * smallest.batch_tokens as f64 * model.saved_width()
             + fullest.responses * model.architecture.vocab as f64;
         self.stages().for_each(|stage| self.need_at_least(stage, values));
+    }
+
+    /// The tokens of the KV cache that one recurrent state counts as.
+    fn state_tokens(&self) -> f64 {
+        (self.model.footprint.kv().state_pages() * PAGE_TOKENS) as f64
     }
 
     /// The bytes of a GPU's activation cache for `tokens`, beside a KV cache of `cache_bytes`.
@@ -118,6 +125,7 @@ impl ReplicaCost<'_> {
                 let of_prompt = kv.tokens_outside(row.prompt + done).min(row.prompt);
                 outside += of_prompt.saturating_sub(row.shared) as f64
                     + responses * kv.tokens_outside(*done) as f64;
+                cache += (1.0 + responses) * self.state_tokens();
             }
             let decoding = active.len();
             let slots = |active: usize| active.clamp(1, stages) as f64;
@@ -133,6 +141,7 @@ impl ReplicaCost<'_> {
                 batch.outputs += row.responses.len() as f64;
                 batch.pairs += (row.prompt * row.prompt - shared * shared) as f64 / 2.0;
                 cache += pages(row.prompt - shared);
+                cache += (1 + row.responses.len()) as f64 * self.state_tokens();
                 active.push((row, 0));
             }
             // Until a response ends, the next few passes are much like this one.
