@@ -6,6 +6,9 @@ struct ScanNode { i64 first_row, end_row, start, end, first_child, end_child; };
 // An op's part of each state. `kept` has the addresses of the first `kept_count`, and `forks` is the rest.
 struct States { float* const* kept; i64 kept_count, kept_start; float* forks; };
 
+// A row that takes no part in a burst's pass has a null address. It reads zeros, and stores nothing.
+DEVICE int has_state(struct States states, i64 index) { return index >= states.kept_count || (index >= 0 && states.kept[index]); }
+
 DEVICE float* kept_state(struct States states, i64 index) {
   float* state = states.kept[index];
   ASSUME_GLOBAL(state);
@@ -19,7 +22,7 @@ DEVICE float tap_value(struct Convolution conv, struct States states, i64 source
   if (source >= 0) return value_at(conv.x, source * conv.channels + channel);
   if (source == -1) return 0.0f;
   int place = (int)(-2 - source), taps = (int)conv.taps;
-  return kept_state(states, place / taps)[place % taps * conv.channels + channel];
+  return has_state(states, place / taps) ? kept_state(states, place / taps)[place % taps * conv.channels + channel] : 0.0f;
 }
 
 // A block for each row. `y` gets SiLU of the convolution or, given `dy`, the gradient before SiLU.
@@ -40,6 +43,7 @@ KERNEL(conv_forward, 256, struct Convolution conv; struct States states; struct 
 // ahead of where it is written.
 KERNEL(conv_store, 256, struct Convolution conv; struct States states; const i64* stores;) {
   const i64* sources = a.conv.sources + a.stores[2 * blockIdx.x] * a.conv.taps;
+  if (!has_state(a.states, a.stores[2 * blockIdx.x + 1])) return;
   float* state = kept_state(a.states, a.stores[2 * blockIdx.x + 1]);
   EACH_IN_BLOCK(channel, a.conv.channels) {
     for (int tap = 1; tap < a.conv.taps; tap++) {
@@ -231,7 +235,7 @@ KERNEL(delta_sweep_forward, RESIDENT(128, 4), struct DeltaRule rule; const struc
   struct Sweep sweep = sweep_of(a.rule, a.rule.key_dim, a.rule.value_dim);
   float panel[PANEL_HELD];
   panel_clear(panel);
-  if (node->start >= 0) panel_add(panel, sweep, state_at(a.states, sweep, node->start), 0);
+  if (has_state(a.states, node->start)) panel_add(panel, sweep, state_at(a.states, sweep, node->start), 0);
   for (i64 first = node->first_row; first < node->end_row; first += SWEEP_TOKENS) {
     struct SweepTile tile = stage_sweep_tile(a.rule, sweep, first, node->end_row);
     stage_columns(0, sweep, tile, a.v, 1);
@@ -247,7 +251,7 @@ KERNEL(delta_sweep_forward, RESIDENT(128, 4), struct DeltaRule rule; const struc
       if (has_column(sweep) && PANEL_PART == 0) set_value(a.y, column_at(sweep, first + t), y);
     }
   }
-  if (node->end >= 0) panel_store(panel, sweep, state_at(a.states, sweep, node->end));
+  if (has_state(a.states, node->end)) panel_store(panel, sweep, state_at(a.states, sweep, node->end));
 }
 
 // The E that each node after the `roots` hands its parent.

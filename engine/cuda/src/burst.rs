@@ -6,13 +6,14 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, BurstInputs, BurstModel, BurstRow, BurstState, Bursts, Heads,
-    PagePool, Pages, Qkv, SamplingParams, View,
+    AttentionOutput, Buffer, BurstInputs, BurstModel, BurstRow, BurstState, Bursts, DeviceScan,
+    Heads, KeptState, PagePool, Pages, Qkv, SamplingParams, View,
 };
 use rollgraph_error::Result;
 
 use crate::gpu::Gpu;
 use crate::logits::{SAMPLED_FLOATS, parse_sampled, sampling_row};
+use crate::recurrence::{bind_states, burst_scan};
 use crate::stream::{Allocation, Graph, GraphMemory, Stream, words};
 use crate::{Address, Cost, Event, Grid};
 
@@ -271,6 +272,14 @@ impl Bursts for Gpu {
         let contexts = Vec::from_iter(rows.iter().map(|row| row.context.clone()));
         let passes = rows.iter().map(|row| row.passes).max().unwrap_or(1);
         self.attention.plan_decode(heads, pool, &contexts, bucket(rows.len()), passes);
+    }
+
+    fn burst_scan(&self, rows: usize, taps: usize, state_len: usize) -> DeviceScan {
+        burst_scan(&self.stream, rows, taps, state_len)
+    }
+
+    fn bind_states(&self, scan: &mut DeviceScan, states: Vec<Option<KeptState>>) {
+        bind_states(&self.stream, scan, states);
     }
 
     fn start_pass(

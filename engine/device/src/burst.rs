@@ -10,6 +10,7 @@ use rollgraph_numerics::{Heads, PageSpan, Qkv, SamplingParams};
 use crate::AttentionOutput;
 use crate::buffer::{Buffer, View};
 use crate::pages::{PagePool, Pages};
+use crate::recurrence::{DeviceScan, KeptState};
 
 /// What a device keeps between the bursts of one decoder: its tables and its CUDA graphs.
 pub type BurstState = Option<Box<dyn Any + Send + Sync>>;
@@ -74,6 +75,12 @@ pub trait Bursts {
     /// Prepares the layers that have `heads`, and their pages in `pool`, for the burst of `rows`.
     /// Those pages must keep their memory until its last pass has been started.
     fn plan_attention(&self, heads: Heads, pool: &mut PagePool, rows: &[BurstRow]);
+    /// The scan that recurrent layers take in every pass of so many padded `rows`, for convolutions of
+    /// `taps` tokens and states of `state_len` values. It must last as long as the [`BurstState`].
+    fn burst_scan(&self, rows: usize, taps: usize, state_len: usize) -> DeviceScan;
+    /// Has the first rows of such a scan update `states` in place, from the next pass on. A row that has
+    /// none changes no state.
+    fn bind_states(&self, scan: &mut DeviceScan, states: Vec<Option<KeptState>>);
     /// Queues the burst's next pass, whose logits `forward` computes.
     ///
     /// A device may replay an earlier call's work and not call `forward`. So that must do the same

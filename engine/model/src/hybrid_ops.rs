@@ -10,7 +10,7 @@ use crate::recurrent_state::PassScan;
 
 impl OpContext<'_> {
     fn scan(&self) -> &PassScan {
-        self.tokens.scan.as_ref().expect("a model with recurrent layers has a scan")
+        self.tokens.scan.as_deref().expect("a model with recurrent layers has a scan")
     }
 
     pub(crate) fn causal_conv(&self, weight: TensorId, x: &Buffer) -> Buffer {

@@ -36,7 +36,7 @@ pub(crate) struct TokenInfo<'a> {
     /// In a pass of a burst, the device has the ids, positions and segments, and the host has none.
     burst: Option<&'a dyn BurstInputs>,
     /// The order in which recurrent layers take the rows, if the model has any.
-    pub(crate) scan: Option<PassScan>,
+    pub(crate) scan: Option<Arc<PassScan>>,
 }
 
 impl<'a> TokenInfo<'a> {

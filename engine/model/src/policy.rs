@@ -38,7 +38,8 @@ impl<'a> Policy<'a> {
         kv_cache: &mut KvCache,
     ) -> Result<Buffer> {
         let stage = Stage { mesh: self.mesh, weights: self.weights };
-        let tokens = TokenInfo::in_burst(self.mesh.device, stage.architecture(), inputs);
+        let mut tokens = TokenInfo::in_burst(self.mesh.device, stage.architecture(), inputs);
+        tokens.scan = kv_cache.states.burst_scan(inputs.rows());
         let (mut x, _) = stage.runner(Unit::Input, &tokens)?.forward(None, None, Save::Nothing)?;
         for layer in 0..stage.architecture().layers() {
             let runner = stage.runner(Unit::Layer(layer), &tokens)?;

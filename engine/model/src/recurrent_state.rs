@@ -2,9 +2,9 @@
 //! or from each other.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use rollgraph_device::{After, Device, DeviceScan, KeptState, Run, Scan, Segment};
+use rollgraph_device::{After, Bursts, Device, DeviceScan, KeptState, Run, Scan, Segment};
 use rollgraph_shape::{Architecture, TensorId, Unit};
 
 use crate::mesh::Mesh;
@@ -29,6 +29,8 @@ pub(crate) struct StatePool {
     alive: Arc<()>,
     /// The size of a state in pages of the KV cache, or 0 if the model has no recurrent layer.
     pages_each: usize,
+    /// The scan of the passes of bursts, by their number of rows. CUDA graphs hold its addresses.
+    burst_scans: HashMap<usize, Arc<PassScan>>,
 }
 
 /// The state of all the recurrent layers of a stage after some token of a sequence. Its clones are the
@@ -54,7 +56,7 @@ impl StatePool {
                 layout.len += len;
             }
         }
-        Self { layout: Arc::new(layout), alive: Arc::default(), pages_each }
+        Self { layout: Arc::new(layout), pages_each, ..Self::default() }
     }
 
     /// A state for a pass to store to, unless the model has no recurrent layer.
@@ -74,6 +76,50 @@ impl StatePool {
     /// The pages that the states that are alive count as.
     pub(crate) fn used_pages(&self) -> usize {
         self.pages(Arc::strong_count(&self.alive) - 1)
+    }
+
+    /// Has the next passes of a burst update `states`, one for each of its rows that still takes part.
+    pub(crate) fn bind(
+        &mut self,
+        bursts: &dyn Bursts,
+        taps: usize,
+        states: Vec<Option<KeptState>>,
+    ) {
+        let rows = bursts.padded_rows(states.len());
+        let scan = self.burst_scans.entry(rows).or_insert_with(|| {
+            let on_device = bursts.burst_scan(rows, taps, self.layout.len);
+            Arc::new(PassScan { on_device, layout: Some(Arc::clone(&self.layout)) })
+        });
+        let scan = Arc::get_mut(scan).expect("no pass is being queued");
+        bursts.bind_states(&mut scan.on_device, states);
+    }
+
+    /// Lets go of the states of a burst that has ended.
+    pub(crate) fn unbind(&mut self) {
+        for scan in self.burst_scans.values_mut().filter_map(Arc::get_mut) {
+            scan.on_device.states.clear();
+        }
+    }
+
+    /// The scan of a burst's pass over `rows`, if states have been bound for it.
+    pub(crate) fn burst_scan(&self, rows: usize) -> Option<Arc<PassScan>> {
+        self.burst_scans.get(&rows).cloned()
+    }
+}
+
+impl RecurrentState {
+    /// The state's memory, whose contents are arbitrary until something is stored.
+    pub(crate) fn memory(&self, device: &dyn Device) -> KeptState {
+        let allocate = || Arc::new(Mutex::new(device.scratch(self.0.layout.len)));
+        Arc::clone(self.0.values.get_or_init(allocate))
+    }
+
+    /// Makes this state a copy of another.
+    pub(crate) fn copy_from(&self, device: &dyn Device, other: &Self) {
+        let both = [self, other].map(|state| state.memory(device));
+        let [mut own, other] =
+            both.each_ref().map(|state| state.lock().unwrap_or_else(PoisonError::into_inner));
+        device.copy(other.view(), &mut own, 0, other.len());
     }
 }
 
@@ -141,17 +187,12 @@ impl StateLinks {
         device: &dyn Device,
         architecture: &Architecture,
         segments: &[Segment],
-    ) -> Option<PassScan> {
+    ) -> Option<Arc<PassScan>> {
         let taps = architecture.convolution_taps()?;
         let scan = Scan::new(&self.runs(segments), self.states.len(), taps);
-        let memory = |RecurrentState(state): &RecurrentState| {
-            let allocate = || Arc::new(Mutex::new(device.scratch(state.layout.len)));
-            Arc::clone(state.values.get_or_init(allocate))
-        };
-        Some(PassScan {
-            on_device: device.upload_scan(scan, self.states.iter().map(memory).collect()),
-            layout: self.states.first().map(|state| Arc::clone(&state.0.layout)),
-        })
+        let states = self.states.iter().map(|state| state.memory(device)).collect();
+        let layout = self.states.first().map(|state| Arc::clone(&state.0.layout));
+        Some(Arc::new(PassScan { on_device: device.upload_scan(scan, states), layout }))
     }
 
     /// The segments, cut wherever a state is forked or kept.

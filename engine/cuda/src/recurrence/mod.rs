@@ -11,6 +11,7 @@ use rollgraph_device::{
 use self::delta_rule::Prepared;
 pub use self::delta_rule::check_delta_heads;
 use self::tables::ScanTables;
+pub(crate) use self::tables::{bind_states, burst_scan};
 use crate::dtypes::Values;
 use crate::gpu::Gpu;
 use crate::stream::words;
@@ -81,7 +82,7 @@ impl RecurrentKernels for Gpu {
         dy: &Buffer,
         dweight: Option<&mut Buffer>,
     ) -> Buffer {
-        assert!(scan.states.is_empty() && dy.len() == x.len(), "shapes disagree");
+        assert!(scan.scan.kept_states() == 0 && dy.len() == x.len(), "shapes disagree");
         let stream = &self.stream;
         let tables = ScanTables::of(scan);
         let convolution = self.convolution(scan, weight, x);

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use rollgraph_device::{DeviceScan, KeptState, Scan, Tap};
+use rollgraph_device::{After, DeviceScan, KeptState, Run, Scan, Tap};
 
 use crate::Address;
 use crate::stream::{Allocation, Stream, lock, words};
@@ -17,6 +17,8 @@ pub(super) struct ScanTables {
     starts: [usize; 3],
     /// The number of nodes that leave a kept state.
     pub(super) stores: usize,
+    /// The kept states' addresses, as the table has them.
+    addresses: Vec<Address>,
     /// The number of values in the shortest kept state.
     state_len: usize,
     /// The convolution's readers, which only a backward pass needs: the rows' starts, then the entries.
@@ -25,7 +27,18 @@ pub(super) struct ScanTables {
 
 impl ScanTables {
     pub(super) fn new(stream: &Arc<Stream>, scan: &Scan, states: &[KeptState]) -> Self {
-        assert_eq!(states.len(), scan.kept_states());
+        let addresses = states.iter().map(|state| stream.write(&mut lock(state))).collect();
+        let state_len = states.iter().map(|state| lock(state).len()).min().unwrap_or(usize::MAX);
+        Self::with_addresses(stream, scan, addresses, state_len)
+    }
+
+    fn with_addresses(
+        stream: &Arc<Stream>,
+        scan: &Scan,
+        addresses: Vec<Address>,
+        state_len: usize,
+    ) -> Self {
+        assert_eq!(addresses.len(), scan.kept_states());
         let mut table = Vec::new();
         for node in scan.nodes() {
             let [rows, children] = [&node.rows, &node.children];
@@ -43,13 +56,14 @@ impl ScanTables {
         }));
         let stores = table.len();
         table.extend(scan.stores().flat_map(|(row, state)| words![row, state]));
-        let addresses = table.len();
-        table.extend(states.iter().map(|state| stream.write(&mut lock(state))));
+        let states = table.len();
+        table.extend(&addresses);
         Self {
             block: stream.table(table),
-            starts: [sources, stores, addresses],
-            stores: (addresses - stores) / 2,
-            state_len: states.iter().map(|state| lock(state).len()).min().unwrap_or(usize::MAX),
+            starts: [sources, stores, states],
+            stores: (states - stores) / 2,
+            addresses,
+            state_len,
             readers: OnceLock::new(),
         }
     }
@@ -85,6 +99,36 @@ impl ScanTables {
             stream.table(readers.starts.iter().map(|start| *start as u64).chain(entries))
         });
         [table.address, word_at(table, readers.starts.len())]
+    }
+}
+
+/// The scan of a burst's passes, in which each of `rows` updates a state of its own. None is bound yet.
+pub(crate) fn burst_scan(
+    stream: &Arc<Stream>,
+    rows: usize,
+    taps: usize,
+    state_len: usize,
+) -> DeviceScan {
+    let run = |row| Run { rows: row..row + 1, after: After::Kept(row), store: Some(row) };
+    let scan = Scan::new(&Vec::from_iter((0..rows).map(run)), rows, taps);
+    let tables = Box::new(ScanTables::with_addresses(stream, &scan, vec![0; rows], state_len));
+    DeviceScan { scan, states: Vec::new(), tables }
+}
+
+/// Changes the states' addresses where the graphs of a [`burst_scan`] read them.
+pub(crate) fn bind_states(stream: &Stream, scan: &mut DeviceScan, states: Vec<Option<KeptState>>) {
+    let tables: &mut ScanTables = scan.tables.downcast_mut().expect("a GPU made the scan");
+    let address = |state: &KeptState| stream.write_range(&mut lock(state), &(0..tables.state_len));
+    let mut addresses =
+        Vec::from_iter(states.iter().map(|state| state.as_ref().map_or(0, address)));
+    assert!(addresses.len() <= tables.addresses.len(), "the scan has too few rows");
+    addresses.resize(tables.addresses.len(), 0);
+    scan.states = states.into_iter().flatten().collect();
+    if addresses != tables.addresses {
+        let to = word_at(&tables.block, tables.starts[2]);
+        // SAFETY: the table ends with as many addresses, and these are not pinned.
+        stream.queue(|driver| unsafe { driver.upload(to, bytemuck::cast_slice(&addresses)) });
+        tables.addresses = addresses;
     }
 }
 

@@ -3,7 +3,9 @@
 //! pass's tokens while the next one runs.
 //!
 //! So the host learns of a stop one pass late. The device goes on with that row until the burst ends,
-//! in pages that the burst keeps, and its further tokens are ignored.
+//! in pages that the burst keeps, and its further tokens are ignored. A recurrent state cannot be
+//! taken back like that. So its row is unbound as soon as the host knows, and the one token that the
+//! state is then ahead, which is the response's last, counts as cached.
 
 use std::collections::VecDeque;
 
@@ -12,8 +14,8 @@ use rollgraph_error::Result;
 use rollgraph_shape::{Architecture, Op, Unit, even_share};
 
 use super::top_logprobs::TopLogprobs;
-use super::{Decoder, InFlightPass, RunningSequence};
-use crate::kv_cache::pages_to_extend;
+use super::{CachedSequence, Decoder, InFlightPass, RunningSequence};
+use crate::kv_cache::{KvCache, pages_to_extend};
 use crate::mesh::Mesh;
 use crate::policy::Policy;
 
@@ -39,6 +41,10 @@ fn is_capturable(op: &Op) -> bool {
             | Op::RowParallel { .. }
             | Op::DownProj { .. }
             | Op::Rope { .. }
+            | Op::CausalConv { .. }
+            | Op::GatedDeltaRule(_)
+            | Op::SplitHeads { .. }
+            | Op::SigmoidGate
             | Op::Attention(_)
     )
 }
@@ -55,6 +61,7 @@ pub(super) struct Burst {
     /// The identity and the version of the weights.
     weights: (u64, u64),
     passes_to_start: usize,
+    passes_started: usize,
     in_flight: usize,
 }
 
@@ -65,6 +72,24 @@ struct Row {
     context: Vec<PageSpan>,
     /// The pages at the end of that which the response has not reached yet.
     ahead: VecDeque<usize>,
+    /// The number of passes that it takes part in, unless it stops.
+    passes: usize,
+}
+
+impl Row {
+    /// Counts the next of the response's `ids` as cached, since a pass has taken it.
+    fn advance(&mut self, cached: &mut CachedSequence, ids: &[u32], cache: &mut KvCache) {
+        match cached.spans.last_mut().filter(|span| span.len < PAGE_TOKENS) {
+            Some(span) => span.len += 1,
+            None => {
+                let page = self.ahead.pop_front().expect("a burst has pages for its passes");
+                cached.spans.push(PageSpan { page, len: 1 });
+                cache.retain(&[PageSpan { page, len: 1 }]);
+            }
+        }
+        cached.hash = cached.hash.then(ids[cached.tokens]);
+        cached.tokens += 1;
+    }
 }
 
 impl Burst {
@@ -106,8 +131,17 @@ impl Decoder {
         let Some(burst) = &mut self.burst else { return Ok(None) };
         while may_continue && burst.passes_to_start > 0 && burst.in_flight < IN_FLIGHT_MAX {
             let cache = &mut self.cache;
+            if let Some(taps) = policy.weights.architecture().convolution_taps() {
+                let state_of = |row: &Row| {
+                    let seq_id = row.seq_id.filter(|_| burst.passes_started < row.passes)?;
+                    let state = self.sequences[&seq_id].cached.as_ref()?.state.as_ref()?;
+                    Some(state.memory(policy.mesh.device))
+                };
+                cache.states.bind(bursts, taps, burst.rows.iter().map(state_of).collect());
+            }
             bursts.start_pass(&mut self.burst_state, &mut |inputs| policy.decode(inputs, cache))?;
             burst.passes_to_start -= 1;
+            burst.passes_started += 1;
             burst.in_flight += 1;
         }
         self.finish_burst_pass(policy.mesh).map(Some)
@@ -126,22 +160,14 @@ impl Decoder {
                 row.seq_id = None;
                 continue;
             };
-            match cached.spans.last_mut().filter(|span| span.len < PAGE_TOKENS) {
-                Some(span) => span.len += 1,
-                None => {
-                    let page = row.ahead.pop_front().expect("a burst has pages for its passes");
-                    cached.spans.push(PageSpan { page, len: 1 });
-                    self.cache.retain(&[PageSpan { page, len: 1 }]);
-                }
-            }
-            cached.hash = cached.hash.then(response.ids[cached.tokens]);
-            cached.tokens += 1;
+            row.advance(cached, &response.ids, &mut self.cache);
         }
         let sampled_for = burst.rows.iter().map(|row| row.seq_id).collect();
         let (_, version) = burst.weights;
         let top = TopLogprobs::default();
         self.slots[0].in_flight = Some(InFlightPass { version, sampled_for, sampled, top });
         let stopped = self.process_outputs(mesh, 0)?;
+        stopped.iter().for_each(|seq_id| self.catch_up_with_state(*seq_id));
 
         let burst = self.burst.as_mut().expect("the burst has not ended");
         for row in &mut burst.rows {
@@ -152,6 +178,26 @@ impl Decoder {
             self.end_burst();
         }
         Ok(stopped)
+    }
+
+    /// Takes a response with a recurrent state out of the burst. If the pass in flight moves that state on
+    /// by the response's last token, the token counts as cached.
+    pub(super) fn catch_up_with_state(&mut self, seq_id: usize) {
+        const { assert!(IN_FLIGHT_MAX == 2, "between two steps, at most one pass is in flight") };
+        let Some((burst, sequence)) = self.burst.as_mut().zip(self.sequences.get_mut(&seq_id))
+        else {
+            return;
+        };
+        let Some(cached) = sequence.cached.as_mut().filter(|cached| cached.state.is_some()) else {
+            return;
+        };
+        let Some(row) = burst.rows.iter_mut().find(|row| row.seq_id == Some(seq_id)) else {
+            return;
+        };
+        row.seq_id = None;
+        if burst.in_flight > 0 && burst.passes_started <= row.passes {
+            row.advance(cached, &sequence.response.ids, &mut self.cache);
+        }
     }
 
     /// The responses of the next pass, if it would take one token of each and do nothing else.
@@ -208,7 +254,16 @@ impl Decoder {
             self.cache.extend(&mut own, sequence.passes(passes));
             let ahead = own[cached.spans.len()..].iter().map(|span| span.page).collect();
             let context = [&cached.prefix.spans[..], &own].concat();
-            rows.push(Row { seq_id: Some(*seq_id), context, ahead });
+            rows.push(Row {
+                seq_id: Some(*seq_id),
+                context,
+                ahead,
+                passes: sequence.passes(passes),
+            });
+            // A burst updates states in place, also with a response's first token.
+            if let Some((own, of_prompt)) = cached.states().filter(|_| cached.tokens == 0) {
+                own.copy_from(policy.mesh.device, of_prompt);
+            }
         }
 
         let Policy { mesh, weights, version, .. } = *policy;
@@ -219,7 +274,7 @@ impl Decoder {
             let ids = &sequence.response.ids;
             on_device.push(BurstRow {
                 token: ids[ids.len() - 1],
-                passes: sequence.passes(passes),
+                passes: row.passes,
                 context: row.context.clone(),
                 sampling: sequence.sampling_params(),
                 banned_passes: sequence.banned_tokens(),
@@ -239,13 +294,20 @@ impl Decoder {
         bursts.load_burst(&mut self.burst_state, model, &on_device);
         self.cache.plan_burst(mesh, architecture, bursts, &on_device);
         let passes_to_start = on_device.iter().map(|row| row.passes).max().unwrap_or(0);
-        Some(Burst { rows, weights: (weights.identity(), version), passes_to_start, in_flight: 0 })
+        Some(Burst {
+            rows,
+            weights: (weights.identity(), version),
+            passes_to_start,
+            passes_started: 0,
+            in_flight: 0,
+        })
     }
 
     /// Ends the burst, which has no pass in flight, and returns whether there was one.
     fn end_burst(&mut self) -> bool {
         let Some(burst) = self.burst.take() else { return false };
         burst.rows.iter().for_each(|row| self.cache.release(&row.context));
+        self.cache.states.unbind();
         self.free_outside_windows();
         true
     }

@@ -134,10 +134,15 @@ impl CachedSequence {
         Self { hash: prefix.hash, prefix, spans: Vec::new(), tokens: 0, state: states.new_state() }
     }
 
+    /// The response's own recurrent state and its prompt's, if the model has any.
+    fn states(&self) -> Option<(&RecurrentState, &RecurrentState)> {
+        self.state.as_ref().zip(self.prefix.snapshots.last())
+    }
+
     /// Has recurrent layers take the batch's `rows` as the next tokens after the cached ones. The first of
     /// those fork from the prompt's state.
     fn link_state(&self, rows: &Range<usize>, links: &mut StateLinks) {
-        if let Some((own, of_prompt)) = self.state.as_ref().zip(self.prefix.snapshots.last()) {
+        if let Some((own, of_prompt)) = self.states() {
             links.load(rows.start, if self.tokens == 0 { of_prompt } else { own });
             links.store(rows.end - 1, own);
         }
@@ -289,6 +294,10 @@ impl Decoder {
         let positions_left = self.max_positions - sequence.prompt.len();
         sequence.turn = ids.len()..positions_left.min(ids.len() + max_new_tokens);
         self.slots[sequence.slot].running.insert(seq_id);
+        // Sampling needs a token to compute, and a recurrent state that has seen them all cannot go back.
+        if let Some(cached) = sequence.cached.take_if(|cached| cached.tokens == ids.len()) {
+            self.release(cached);
+        }
     }
 
     /// Removes a stopped response, frees its pages and returns it.

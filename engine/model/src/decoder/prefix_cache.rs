@@ -66,6 +66,7 @@ impl Decoder {
     /// Removes a response as [`cancel`](Self::cancel) does, but leaves its prompt and its tokens in
     /// the prefix cache.
     pub fn retire(&mut self, seq_id: usize) {
+        self.catch_up_with_state(seq_id);
         if let Some((ids, cached)) = self.as_prompt(seq_id) {
             self.cache.retain(&cached.spans);
             // The new entry has all that one for a prefix of its tokens has.

@@ -33,7 +33,7 @@ fn assert_agree(name: &str, sample: impl Fn(&Model, &Mesh, &Weights) -> Vec<Resp
 
 #[test]
 fn responses_that_stop_and_join_at_different_times_are_the_cpu_s() {
-    for name in ["gpt2", "gemma4"] {
+    for name in ["gpt2", "gemma4", "qwen3_5"] {
         assert_agree(name, |model, mesh, weights| {
             let requests = requests(&[&model.ids[..5], &model.ids[3..12], &model.ids[..7]]);
             // A quarter of the tokens end a response, and until the fifth they are banned.
@@ -100,6 +100,39 @@ fn a_burst_gives_way_to_cancelled_and_resumed_responses() {
             decoder.resume(seq_id, &model.ids[..given], 3);
         }
         finish(&mut decoder, mesh, weights)
+    });
+}
+
+#[test]
+fn a_recurrent_state_goes_on_from_where_its_response_stopped_or_was_retired() {
+    assert_agree("qwen3_5", |model, mesh, weights| {
+        let sampling = Sampling { max_new_tokens: 8, ..Sampling::default() };
+        let mut decoder = Decoder::new(mesh, weights.architecture(), sampling)
+            .stop_when(|turn| turn.len() == 3 && turn[2].is_multiple_of(2));
+        decoder.set_prefix_cache_bytes(usize::MAX);
+        let [prompt, other] = [&model.ids[..4], &model.ids[9..12]];
+        decoder.add(&Request { prompt: other, keys: vec![9] });
+        decoder.add(&Request { prompt, keys: (0..5).collect() });
+        let mut stopped = Vec::new();
+        let mut retired = Vec::new();
+        for step in 0..6 {
+            stopped.extend(decoder.step(&mut Policy::new(mesh, weights, 0)).unwrap());
+            if step == 1 {
+                retired = [other, &decoder.response(0).ids, &[5]].concat();
+                decoder.retire(0);
+            }
+        }
+        // The device has made three more passes since these stopped. One gets no further tokens.
+        assert!((2..5).contains(&stopped.len()), "{stopped:?}");
+        for (given, seq_id) in stopped.into_iter().enumerate() {
+            decoder.resume(seq_id, &model.ids[..given], 2);
+        }
+        let next_turn = decoder.add(&Request { prompt: &retired, keys: vec![3] }).start;
+        while decoder.is_busy() {
+            decoder.step(&mut Policy::new(mesh, weights, 0)).unwrap();
+        }
+        assert!(decoder.progress(next_turn).unwrap().cached_tokens > other.len());
+        (1..=next_turn).map(|seq_id| decoder.take(seq_id)).collect()
     });
 }
 
