@@ -87,12 +87,21 @@ fn no_gradient_is_silently_missing() {
                 continue;
             }
             let norm = norm(gradient);
-            // A steep loss is also curved, so it takes a shorter step.
-            let step = (0.2 / norm).min(5e-3);
-            let [above, below] = [step, -step]
-                .map(|step| loss(&model.scores(&model.moved(index, gradient, step / norm))));
-            let what = format!("{} of {}", tensors[index].name, model.name);
-            assert_close(&[(above - below) / (2.0 * step)], &[norm], 0.01 * norm, &what);
+            let slope = |step: f64| {
+                let [above, below] = [step, -step]
+                    .map(|step| loss(&model.scores(&model.moved(index, gradient, step / norm))));
+                (above - below) / (2.0 * step)
+            };
+            // A long step is off where the loss is curved, and a short one where it is flat.
+            let mut slopes = [5e-3, 5e-4].into_iter().map(slope);
+            let agrees = slopes.any(|slope| (slope - norm).abs() <= 0.01 * norm);
+            assert!(
+                agrees,
+                "{} of {}: {} is not {norm}",
+                tensors[index].name,
+                model.name,
+                slope(5e-4)
+            );
         }
     });
 }
@@ -184,7 +193,13 @@ fn sampled_logprobs_equal_scored_ones_bit_for_bit() {
             let long = model.ids.repeat(2);
             let requests = requests(&[&long[..2], &long[..PAGE_TOKENS], &long[3..], &long[..9]]);
             // Responses end at different times, so prompts join a running batch and reuse its pages.
-            let responses = model.generate(&requests, sampling(5));
+            let mut responses = model.generate(&requests, sampling(5));
+            if responses.iter().flatten().all(|response| !response.finished) {
+                // This model never samples those end tokens, so one that it does sample takes their place.
+                let [first, last] = [&responses[0][0].ids, &responses[3][1].ids];
+                let end_ids = &[*first[2..].iter().find(|id| !last.contains(id)).unwrap()];
+                responses = model.generate(&requests, Sampling { end_ids, ..sampling(5) });
+            }
             let lens = || responses.iter().flatten().map(|response| response.ids.len());
             let is_uneven = lens().min() < lens().max() && lens().max() > Some(PAGE_TOKENS);
             assert!(is_uneven, "{}: {:?}", model.name, Vec::from_iter(lens()));
