@@ -92,7 +92,11 @@ class Case:
     def load(self, folder: Path, auto: Any = None) -> Any:
         """A model in f32 with dropout off, if transformers finds every tensor in its place."""
         model, report = (auto or self.family.auto).from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
         )
         if auto is AutoModel:
             report["unexpected_keys"] = set(report["unexpected_keys"]) - {"score.weight"}

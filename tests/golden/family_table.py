@@ -139,6 +139,9 @@ QWEN3_5_VISION: dict[str, Any] = {
     "out_hidden_size": SIZES["hidden_size"],
     "num_position_embeddings": 4,
 }
+EP = ((2, "dp = 2, ep = 2"), (4, "tp = 2, ep = 2, zero = 1"), (4, "ep = 2, zero = 3"))
+QWEN3_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
+EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 9}
 
 FAMILIES: dict[str, Family] = {
     "phi3": Family("phi3", {"sliding_window": 20, **longrope(2, 256, partial_rotary_factor=0.7)}),
@@ -182,6 +185,24 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen3_5_text": Family(
         "qwen3_5_text", QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}
+    ),
+    "qwen3_moe": Family("qwen3_moe", {**QWEN3_MOE, "head_dim": 10, "mlp_only_layers": [1]}, EP),
+    "granitemoe": Family(
+        "granitemoe",
+        {
+            **EXPERTS,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+            "tie_word_embeddings": True,
+        },
+        EP,
+    ),
+    "gpt_oss": Family(
+        "gpt_oss",
+        {**EXPERTS, "head_dim": 10, "sliding_window": 8, "swiglu_limit": 2.0, **UNTRUNCATED_YARN},
+        EP,
     ),
 }
 

@@ -38,6 +38,7 @@ TEMPERATURE = 0.7
 ENCODER_TOKENS = 24
 # The rows of `family_table.py` that are also checkpoints here.
 FROM_TABLE = ["phi3", "olmo2", "granite", "granite4", "gemma2", "gemma4"]
+FROM_TABLE += ["qwen3_moe", "granitemoe", "gpt_oss"]
 
 # These take ids 0 to 3.
 START, END, TURN_START, TURN_END = "<|start|>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"
@@ -167,7 +168,8 @@ def save(name: str, auto: Any, config: Any, tokenizer: Any, dtype: torch.dtype) 
         randomize(name, model)
     model.to(dtype).save_pretrained(folder, max_shard_size="30KB" if name == "llama3" else "1GB")
     tokenizer.save_pretrained(folder)
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return auto.from_pretrained(folder, dtype=torch.float32, **plain).eval()
 
 
 def is_wanted(name: str) -> bool:

@@ -174,7 +174,7 @@ fn random_entry(rng: &mut Rng, devices: usize, model: &str) -> String {
         &architecture(model, Purpose::Value),
     );
     let group: String = device_mesh.devices.iter().map(usize::to_string).collect();
-    let rollgraph_shape::Layout { dp, tp, pp, zero } = device_mesh.layout;
+    let rollgraph_shape::Layout { dp, tp, pp, zero, .. } = device_mesh.layout;
     format!(
         "{{ group = \"d{group}\", dp = {dp}, tp = {tp}, pp = {pp}, zero = {zero}, \
          recompute = {}, offload = {} }}",

@@ -16,6 +16,7 @@ mod attention_backward;
 mod cast;
 mod device;
 mod device_quantized;
+mod experts;
 mod gemm;
 mod gemm_backward;
 mod gemm_quantized;

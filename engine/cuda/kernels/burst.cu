@@ -38,3 +38,7 @@ KERNEL(advance_burst, 256, struct BurstRow* rows; struct SamplingParams* samplin
   a.tokens[at] = token >= a.first_token && token < a.end_token ? token - a.first_token : -1;
   a.positions[at] = row.passes > 0 ? a.positions[at] + 1 : -1;
 }
+
+KERNEL(report_values, 256, float* to; const float* from; i64 len;) {
+  EACH_IN_GRID(i, a.len) a.to[i] = a.from[i];
+}

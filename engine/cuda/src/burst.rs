@@ -6,15 +6,15 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, BurstInputs, BurstModel, BurstRow, BurstState, Bursts, DeviceScan,
-    Heads, KeptState, PagePool, Pages, Qkv, SamplingParams, View,
+    AttentionOutput, Buffer, BurstInputs, BurstModel, BurstOutputs, BurstRow, BurstState, Bursts,
+    DeviceScan, Heads, KeptState, PagePool, Pages, Qkv, SamplingParams, View,
 };
 use rollgraph_error::Result;
 
 use crate::gpu::Gpu;
 use crate::logits::{SAMPLED_FLOATS, parse_sampled, sampling_row};
 use crate::recurrence::{bind_states, burst_scan};
-use crate::stream::{Allocation, Graph, GraphMemory, Stream, words};
+use crate::stream::{Allocation, Graph, GraphMemory, Stream, offset, words};
 use crate::{Address, Cost, Event, Grid};
 
 /// The environment variable that turns bursts, and so graphs, off.
@@ -48,8 +48,9 @@ struct Tables {
     progress: Address,
     sampling: Address,
     ids: Address,
-    /// What the sampler writes.
+    /// What the sampler writes for a pass's rows, and then the `reported` values of each.
     sampled: Allocation,
+    reported: usize,
     frequencies: Vec<(Allocation, usize)>,
     own_tokens: Range<usize>,
 }
@@ -96,10 +97,16 @@ impl Tables {
             progress,
             sampling,
             ids,
-            sampled: stream.block(rows * SAMPLED_FLOATS * size_of::<f32>()),
+            sampled: stream.block(rows * (SAMPLED_FLOATS + model.reported) * size_of::<f32>()),
+            reported: model.reported,
             frequencies: model.frequencies.iter().map(upload).collect(),
             own_tokens: model.own_tokens.clone(),
         }
+    }
+
+    /// The number of values that the host gets of a pass over `rows`.
+    fn output_len(&self, rows: usize) -> usize {
+        rows * (SAMPLED_FLOATS + self.reported)
     }
 
     /// Uploads `rows`, and padding after them.
@@ -227,6 +234,17 @@ impl BurstInputs for Pass<'_> {
         // owner keeps the pages.
         unsafe { self.gpu.attention.decode(self.tables.positions, heads, x, sinks, pages) }
     }
+
+    fn report(&self, values: &Buffer) {
+        assert_eq!(values.len(), self.rows * self.tables.reported, "shapes disagree");
+        let stream = &self.gpu.stream;
+        let to = offset(self.tables.sampled.address, self.rows * SAMPLED_FLOATS);
+        let grid = Grid::values(values.len()).costing(Cost::of(&[values.view(); 2]));
+        // SAFETY: the table has room for them after the sampler's output.
+        unsafe {
+            stream.launch(c"report_values", grid, &words![to, stream.read(values), values.len()])
+        };
+    }
 }
 
 impl Bursts for Gpu {
@@ -305,27 +323,29 @@ impl Bursts for Gpu {
             Some(graph) => unsafe { graph.launch() },
             None => pass.queue(forward)?,
         }
-        let bytes = *rows * SAMPLED_FLOATS * size_of::<f32>();
-        // SAFETY: the sampler has written that much.
+        let bytes = tables.output_len(*rows) * size_of::<f32>();
+        // SAFETY: the pass has written that much.
         let download = stream
             .call(|driver| unsafe { driver.start_download(tables.sampled.address, bytes) })?;
         downloads.push_back(download);
         Ok(())
     }
 
-    fn finish_pass(&self, state: &mut BurstState) -> Result<Vec<(u32, f32)>> {
+    fn finish_pass(&self, state: &mut BurstState) -> Result<BurstOutputs> {
         let state = loaded(state);
         let download = state.downloads.pop_front().expect("a pass has been started");
-        let mut sampled = vec![[0.0; SAMPLED_FLOATS]; state.rows];
-        let bytes = bytemuck::cast_slice_mut(sampled.as_flattened_mut());
+        let mut sampled = vec![0.0; state.tables.output_len(state.rows)];
+        let bytes = bytemuck::cast_slice_mut(&mut sampled);
         self.stream.call(|driver| driver.finish_download(download, bytes))?;
-        Ok(sampled.iter().map(parse_sampled).collect())
+        let reported = sampled.split_off(state.rows * SAMPLED_FLOATS);
+        let sampled = sampled.as_chunks().0.iter().map(parse_sampled).collect();
+        Ok(BurstOutputs { sampled, reported })
     }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
-        let mut bytes = vec![0; self.rows * SAMPLED_FLOATS * size_of::<f32>()];
+        let mut bytes = vec![0; self.tables.output_len(self.rows) * size_of::<f32>()];
         for download in self.downloads.drain(..) {
             self.stream.queue(|driver| driver.finish_download(download, &mut bytes));
         }

@@ -10,6 +10,7 @@ mod cost;
 mod device;
 mod driver;
 mod dtypes;
+mod experts;
 mod gemm;
 mod gpu;
 mod gpus;

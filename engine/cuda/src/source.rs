@@ -20,7 +20,7 @@ const VERSION_FILE: &str = "version.txt";
 const REWRITE: &str =
     "write the kernels to a new folder with `rollgraph kernels --out DIR`, and edit those";
 
-const BUILT_IN: [(&str, &str); 14] = [
+const BUILT_IN: [(&str, &str); 16] = [
     ("gpu.h", include_str!("../kernels/gpu.h")),
     ("common.cu", include_str!("../kernels/common.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
@@ -29,6 +29,8 @@ const BUILT_IN: [(&str, &str); 14] = [
     ("rescaling.cu", include_str!("../kernels/rescaling.cu")),
     ("burst.cu", include_str!("../kernels/burst.cu")),
     ("quantized.cu", include_str!("../kernels/quantized.cu")),
+    ("experts.cu", include_str!("../kernels/experts.cu")),
+    ("grouped_gemm.cu", include_str!("../kernels/grouped_gemm.cu")),
     ("attention_common.cu", include_str!("../kernels/attention_common.cu")),
     ("recurrence.cu", include_str!("../kernels/recurrence.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
@@ -94,6 +96,8 @@ impl Kernels {
                     "rescaling.cu",
                     "recurrence.cu",
                     "burst.cu",
+                    "experts.cu",
+                    "grouped_gemm.cu",
                 ][..],
             ),
             Module::Attention { head_dim, exact } => {

@@ -14,6 +14,8 @@ pub(crate) enum FastKernel {
     Attention,
     /// Attention that splits the keys of decoded tokens. It is off whenever the one above is.
     DecodeAttention,
+    /// The experts' GEMMs on tensor cores.
+    GroupedGemm,
 }
 
 /// The choices among one GPU's kernels.

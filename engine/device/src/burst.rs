@@ -42,6 +42,8 @@ pub struct BurstModel<'a> {
     pub own_tokens: Range<usize>,
     /// The frequencies of each rotary embedding. They are the same in all of a decoder's bursts.
     pub frequencies: Vec<&'a [f32]>,
+    /// The number of values that each pass [reports](BurstInputs::report) for a row, in all bursts.
+    pub reported: usize,
 }
 
 /// The ops of a burst's pass that depend on its tokens or their positions. Each has a row for every
@@ -64,6 +66,16 @@ pub trait BurstInputs {
         pages: Pages,
         sinks: Option<View>,
     ) -> AttentionOutput;
+    /// Has f32 `values`, with a row for each of the pass's, come to the host with its tokens.
+    fn report(&self, values: &Buffer);
+}
+
+/// What the host gets of a pass. It means nothing for a row that took no part.
+pub struct BurstOutputs {
+    /// Each row's token and its log-prob.
+    pub sampled: Vec<(u32, f32)>,
+    /// What the pass [reported](BurstInputs::report), row by row.
+    pub reported: Vec<f32>,
 }
 
 /// A device that decodes in bursts.
@@ -90,7 +102,6 @@ pub trait Bursts {
         state: &mut BurstState,
         forward: &mut dyn FnMut(&dyn BurstInputs) -> Result<Buffer>,
     ) -> Result<()>;
-    /// Waits for the oldest pass that has been started, and for no later one. Gives each row's token
-    /// and its log-prob, which mean nothing for a row that took no part.
-    fn finish_pass(&self, state: &mut BurstState) -> Result<Vec<(u32, f32)>>;
+    /// Waits for the oldest pass that has been started, and for no later one.
+    fn finish_pass(&self, state: &mut BurstState) -> Result<BurstOutputs>;
 }

@@ -19,6 +19,13 @@ pub enum KernelShape {
         /// The number of outputs of each module.
         outputs: Vec<usize>,
     },
+    /// One projection of each of a layer's experts.
+    Experts {
+        /// The number of values in a row of the input.
+        inputs: usize,
+        /// The number of outputs of one expert.
+        outputs: usize,
+    },
     /// An activation function.
     Activation {
         /// The number of values in a row.

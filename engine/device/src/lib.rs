@@ -4,6 +4,7 @@
 mod bucket;
 mod buffer;
 mod burst;
+mod experts;
 mod kernel_shape;
 mod pages;
 mod quantized;
@@ -16,7 +17,8 @@ use std::sync::Arc;
 
 pub use bucket::{BucketEntry, Collective};
 pub use buffer::{Buffer, SliceMut, View};
-pub use burst::{BurstInputs, BurstModel, BurstRow, BurstState, Bursts};
+pub use burst::{BurstInputs, BurstModel, BurstOutputs, BurstRow, BurstState, Bursts};
+pub use experts::{ExpertGroups, ExpertKernels, Routed, RouterPenalty};
 pub use kernel_shape::KernelShape;
 pub use pages::{PagePool, Pages};
 pub use quantized::QuantizedWeights;
@@ -80,7 +82,9 @@ pub const STACK_BYTES: usize = 16 << 20;
 ///
 /// A device may queue its work. If some of it fails, the rest is skipped, and every later call that
 /// returns a [`Result`] returns that failure.
-pub trait Device: QuantizedWeights + RecurrentKernels + Rescaling + Send + Sync {
+pub trait Device:
+    ExpertKernels + QuantizedWeights + RecurrentKernels + Rescaling + Send + Sync
+{
     /// The device's name and size, for messages.
     fn describe(&self) -> String;
     /// Whether the device's buffers are in the host's memory.

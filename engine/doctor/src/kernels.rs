@@ -24,6 +24,8 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
     let attention_limit = if coarse { 2e-2 } else { 1e-4 };
     // It also stores the results of recurrent layers in bf16.
     let stored_limit = if coarse { 5e-3 } else { ROUNDING };
+    // A GPU in bf16 also rounds what it stores in the experts' slots.
+    let slot_limit = if coarse { 1e-2 } else { ROUNDING };
     let cases: [(&str, Case, f64); _] = [
         ("copies and offload", copies, 0.0),
         ("checksum", checksums, 0.0),
@@ -34,6 +36,9 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
         ("GEMMs of bf16 buffers", bf16_gemms, ROUNDING),
         ("dequantising", crate::quantized::values, 0.0),
         ("GEMMs of quantised weights", crate::quantized::gemms, ROUNDING),
+        ("routers", crate::experts::routers, ROUNDING),
+        ("experts' GEMMs", crate::experts::gemms, slot_limit),
+        ("experts' gates", crate::experts::gates, slot_limit),
         ("norms", norms, ROUNDING),
         ("activations", activations, ROUNDING),
         ("stored factors and soft caps", rescaling, ROUNDING),

@@ -2,6 +2,7 @@
 
 mod check;
 mod collectives;
+mod experts;
 mod kernels;
 mod large;
 mod quantized;

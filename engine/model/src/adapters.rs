@@ -4,7 +4,7 @@
 use rollgraph_cpu::Cpu;
 use rollgraph_device::{Device, Precision, mix};
 use rollgraph_error::{Error, Result};
-use rollgraph_shape::{Adapter, Lora, Region, Tensor, TensorId, TensorKind};
+use rollgraph_shape::{Adapter, Lora, Region, Sharding, Tensor, TensorId, TensorKind, experts_in};
 
 use crate::mesh::Mesh;
 use crate::weights::{Shard, Weights};
@@ -71,7 +71,22 @@ impl Weights {
         let adapter = self.architecture.tensors()[index].adapter;
         if let Some((lora, Adapter { a, b })) = self.architecture.lora().zip(adapter) {
             let a = self.gathered(mesh, a)?;
-            merge(lora, &mesh.device.read(a.values())?, &mesh.device.read(own(b))?, &mut values)?;
+            let a_values = mesh.device.read(a.values())?;
+            let b_values = mesh.device.read(own(b))?;
+            let tensor = &self.architecture.tensors()[index];
+            let Sharding::Experts(experts) = tensor.sharding else {
+                return merge(lora, &a_values, &b_values, &mut values).map(|()| values);
+            };
+            let held = self.shard(index).map_or(0..0, |shard| shard.region.rows.clone());
+            let mut first = 0;
+            for (expert, rows) in experts_in(held, tensor.rows / experts) {
+                let a_start = (expert * lora.rank - a.region.rows.start) * tensor.cols;
+                let own_a = &a_values[a_start..][..lora.rank * tensor.cols];
+                let own_b = &b_values[first * lora.rank..][..rows.len() * lora.rank];
+                let weight = &mut values[first * tensor.cols..][..rows.len() * tensor.cols];
+                merge(lora, own_a, own_b, weight)?;
+                first += rows.len();
+            }
         }
         Ok(values)
     }

@@ -8,6 +8,7 @@ use rollgraph_shape::{Architecture, Tokens};
 
 use crate::kv_cache::{KvCache, first_tokens};
 use crate::recurrent_state::StateLinks;
+use crate::routing_pass::BatchRouting;
 
 /// A prompt and the response whose tokens are scored.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +39,14 @@ impl PrefixHash {
         Self::default().extended(ids)
     }
 
+    /// The hash of each of `ids`, in a model without LongRoPE.
+    pub(crate) fn each(ids: &[u32]) -> impl Iterator<Item = Self> {
+        ids.iter().scan(Self::default(), |hash, id| {
+            *hash = hash.then(*id);
+            Some(*hash)
+        })
+    }
+
     pub(crate) fn extended(self, ids: &[u32]) -> Self {
         ids.iter().fold(self, |hash, id| hash.then(*id))
     }
@@ -62,6 +71,7 @@ pub(crate) struct Batch {
     pub(crate) outputs: Vec<usize>,
     /// Where recurrent layers get the state before each segment, and where they leave one.
     pub(crate) states: StateLinks,
+    pub(crate) routing: BatchRouting,
 }
 
 impl Batch {

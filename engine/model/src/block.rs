@@ -136,9 +136,9 @@ impl BlockRunner<'_> {
             }
             let grad_outputs: Vec<_> =
                 node.outputs.iter().map_while(|id| grads[*id].take()).collect();
-            // Attention's log-sum-exp is the only output that no other op reads.
-            let is_attention = matches!(node.op, Op::Attention(_));
-            let expected = if is_attention { 1 } else { node.outputs.len() };
+            // Attention's log-sum-exp and a router's choices are the only outputs with no gradient.
+            let has_one = matches!(node.op, Op::Attention(_) | Op::Router(_));
+            let expected = if has_one { 1 } else { node.outputs.len() };
             assert_eq!(grad_outputs.len(), expected, "an output of {:?} is never read", node.op);
             let grad_inputs = self.ops.backward(&node.op, reads, grad_outputs, gradients)?;
             for (id, grad) in node.inputs.iter().zip(grad_inputs) {

@@ -9,10 +9,11 @@ use rollgraph_error::{Error, Result};
 use rollgraph_pretrained::{
     Pretrained, StoredType, WeightsWriter, as_classifier, set_config_dtype,
 };
-use rollgraph_shape::{Adapter, Architecture, Head, Region, Stored, TensorKind};
+use rollgraph_shape::{Adapter, Architecture, Head, Region, Sharding, Stored, TensorKind};
 use serde_json::{Value, json};
 
 use crate::adapters::merge;
+use crate::expert_files::StoredExperts;
 use crate::mesh::Mesh;
 use crate::pretrained::transpose;
 use crate::weights::Weights;
@@ -48,7 +49,7 @@ pub fn export_adapters(
     if mesh.all.rank() == 0 {
         let is_conv_1d = |stored: &Stored| stored.transposed && stored.shape.len() == 2;
         let is_whole = lora.alpha.fract() == 0.0;
-        let config = json!({
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": if has_scalars { "SEQ_CLS" } else { "CAUSAL_LM" },
             "base_model_name_or_path": original.name(),
@@ -61,6 +62,10 @@ pub fn export_adapters(
             "fan_in_fan_out": architecture.stored().iter().any(is_conv_1d),
             "inference_mode": true,
         });
+        let parameters = architecture.target_parameters();
+        if !parameters.is_empty() {
+            config["target_parameters"] = json!(parameters);
+        }
         write_json(folder, "adapter_config.json", &config)?;
         original.copy_tokenizer_files(folder)?;
     }
@@ -80,12 +85,21 @@ fn write_tensors(
     stored: &[&Stored],
     create: impl FnOnce(&[(String, Vec<usize>)]) -> Result<WeightsWriter>,
 ) -> Result<()> {
-    let shape = |own: &&Stored| (format!("{prefix}{}", own.name), own.shape.clone());
-    let create = || create(&Vec::from_iter(stored.iter().map(shape)));
+    let exported = stored.iter().flat_map(|own| own.exported());
+    let shapes = exported.map(|(name, shape)| (format!("{prefix}{name}"), shape));
+    let create = || create(&Vec::from_iter(shapes));
     let mut writer = (mesh.all.rank() == 0).then(create).transpose()?;
     let mut write = |values: &[f32]| writer.as_mut().map_or(Ok(()), |to| to.write(values));
     let tensors = weights.architecture.tensors();
     for stored in stored {
+        if let Some(experts) = StoredExperts::of(&weights.architecture, stored) {
+            let collect = |index, rows| {
+                let values = collect_merged(mesh, weights, index, rows)?;
+                mesh.all.max(0.0).map(|_| values)
+            };
+            experts.write(collect, &mut write)?;
+            continue;
+        }
         let mut whole = Vec::new();
         let cols = tensors[stored.tensors[0]].cols;
         let band = (BAND_VALUES / cols).max(1);
@@ -108,7 +122,8 @@ fn write_tensors(
     writer.map_or(Ok(()), WeightsWriter::finish)
 }
 
-/// Gathers whole `rows` of a tensor on the first rank, with the tensor's adapter merged in.
+/// Gathers whole `rows` of a tensor on the first rank, with the tensor's adapter merged in. The rows of
+/// an adapted tensor of experts are those of one expert.
 fn collect_merged(
     mesh: &Mesh,
     weights: &Weights,
@@ -119,7 +134,12 @@ fn collect_merged(
     let mut values = collect(mesh, weights, index, rows.clone())?;
     let adapter = architecture.tensors()[index].adapter;
     if let Some((lora, Adapter { a, b })) = architecture.lora().zip(adapter) {
-        let a = collect(mesh, weights, a, 0..lora.rank)?;
+        let tensor = &architecture.tensors()[index];
+        let expert = match tensor.sharding {
+            Sharding::Experts(experts) => rows.start / (tensor.rows / experts),
+            _ => 0,
+        };
+        let a = collect(mesh, weights, a, expert * lora.rank..(expert + 1) * lora.rank)?;
         merge(lora, &a, &collect(mesh, weights, b, rows)?, &mut values)?;
     }
     Ok(values)
@@ -134,7 +154,7 @@ fn collect(mesh: &Mesh, weights: &Weights, index: usize, rows: Range<usize>) -> 
     let sent_by = |from: usize| {
         let rank = layout.rank(from);
         let sends = architecture.is_first_holder(tensor, layout, rank)
-            && (layout.zero == 3 || rank.dp == 0);
+            && (layout.zero == 3 || layout.is_first_replica(tensor, rank.dp));
         architecture.held_region(tensor, layout, rank).filter(|_| sends)?.intersect(&wanted)
     };
     if let (Some(region), Some(shard)) = (sent_by(mesh.all.rank()), weights.shard(index)) {

@@ -24,17 +24,24 @@ pub(crate) struct Gradient {
 
 impl Gradients {
     pub(crate) fn zeros(mesh: &Mesh, architecture: &Architecture) -> Self {
-        let of = |region: Region| {
-            let values = mesh.device.zeros(mesh.layout.zero_share(2, &region, mesh.rank.dp).len());
+        let of = |tensor: &Tensor, region: Region| {
+            let values =
+                mesh.device.zeros(mesh.layout.zero_share(2, tensor, &region, mesh.rank.dp).len());
             let updated = match mesh.layout.zero {
-                1 => mesh.zero_parts(&region).swap_remove(mesh.rank.dp),
+                1 => mesh.zero_parts(tensor, &region).swap_remove(mesh.replicas_of(tensor).rank()),
                 _ => 0..values.len(),
             };
             Gradient { region, values, updated, frozen: false }
         };
         let trained =
             |t: &Tensor| architecture.region(t, mesh.layout, mesh.rank).filter(|_| !t.frozen);
-        Self(architecture.tensors().iter().map(|tensor| trained(tensor).map(of)).collect())
+        Self(
+            architecture
+                .tensors()
+                .iter()
+                .map(|tensor| Some(of(tensor, trained(tensor)?)))
+                .collect(),
+        )
     }
 
     /// Calls `body` with the gradients of the FSDP `unit`, to add to. From ZeRO 2 on, they exist
@@ -61,11 +68,13 @@ impl Gradients {
         }
         let mut gradients = UnitGradients(entries);
         let result = body(&mut gradients)?;
-        for UnitEntry { persistent, full, .. } in gradients.0 {
+        for UnitEntry { id, persistent, full } in gradients.0 {
             if let Some(mut full) = full {
-                let parts = mesh.zero_parts(&persistent.region);
-                mesh.device.reduce_scatter(&mesh.dp, &mut full, &parts)?;
-                mesh.device.add(&mut persistent.values, full.slice(parts[mesh.rank.dp].clone()));
+                let tensor = &architecture.tensors()[id];
+                let replicas = mesh.replicas_of(tensor);
+                let parts = mesh.zero_parts(tensor, &persistent.region);
+                mesh.device.reduce_scatter(replicas, &mut full, &parts)?;
+                mesh.device.add(&mut persistent.values, full.slice(parts[replicas.rank()].clone()));
             }
         }
         Ok(result)
@@ -80,9 +89,10 @@ impl Gradients {
             let Some(Gradient { region, values, updated, frozen: false }) = gradient else {
                 continue;
             };
+            let replicas = mesh.replicas_of(tensor);
             match layout.zero {
-                0 => device.all_reduce(&mesh.dp, values, updated.clone())?,
-                1 => device.reduce_scatter(&mesh.dp, values, &mesh.zero_parts(region))?,
+                0 => device.all_reduce(replicas, values, updated.clone())?,
+                1 => device.reduce_scatter(replicas, values, &mesh.zero_parts(tensor, region))?,
                 _ => {}
             }
             if tensor.sharding == Sharding::ReplicatedWithPartialGradient {
@@ -96,7 +106,7 @@ impl Gradients {
                 )?;
             }
             if architecture.is_first_holder(tensor, layout, mesh.rank)
-                && (layout.zero > 0 || mesh.rank.dp == 0)
+                && (layout.zero > 0 || replicas.rank() == 0)
             {
                 squares += device.sum_of_squares(values.slice(updated.clone()))?;
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rollgraph_comm::Group;
 use rollgraph_device::{Buffer, Device};
 use rollgraph_error::Result;
-use rollgraph_shape::{Layout, Rank, Region};
+use rollgraph_shape::{Layout, Rank, Region, Tensor};
 
 /// One rank's view of a device mesh: its device, its coordinates and its process groups.
 pub struct Mesh<'a> {
@@ -26,6 +26,10 @@ pub struct Mesh<'a> {
     pub dp: Group,
     pub(crate) tp: Group,
     pub(crate) pp: Group,
+    /// The EP group: the part of the DP group that splits one copy of the experts.
+    pub(crate) ep: Group,
+    /// The part of the DP group that holds the same experts.
+    expert_dp: Group,
 }
 
 impl<'a> Mesh<'a> {
@@ -33,11 +37,15 @@ impl<'a> Mesh<'a> {
     #[doc(hidden)]
     pub fn new(device: &'a dyn Device, layout: Layout, all: Group) -> Self {
         let rank = layout.rank(all.rank());
+        let replica = |dp| layout.index(Rank { dp, ..rank });
+        let ep_rank = rank.dp % layout.ep;
         Self {
             device,
             layout,
             rank,
-            dp: all.subgroup((0..layout.dp).map(|dp| layout.index(Rank { dp, ..rank }))),
+            dp: all.subgroup((0..layout.dp).map(replica)),
+            ep: all.subgroup((rank.dp - ep_rank..).take(layout.ep).map(replica)),
+            expert_dp: all.subgroup((ep_rank..layout.dp).step_by(layout.ep).map(replica)),
             tp: all.subgroup((0..layout.tp).map(|tp| layout.index(Rank { tp, ..rank }))),
             pp: all.subgroup((0..layout.pp).map(|pp| layout.index(Rank { pp, ..rank }))),
             all,
@@ -76,10 +84,10 @@ impl<'a> Mesh<'a> {
     }
 
     /// Whether `own` is true on this rank, or in a replica that must make the same passes: under
-    /// ZeRO 3, a replica that is done still takes part in the others' all-gathers.
+    /// ZeRO 3 or expert parallelism, a replica that is done still takes part in the others' collectives.
     #[doc(hidden)]
     pub fn any_in_lockstep(&self, own: bool) -> Result<bool> {
-        Ok(if self.layout.zero == 3 { self.dp.max(f64::from(own))? > 0.0 } else { own })
+        Ok(if self.layout.is_lockstep() { self.dp.max(f64::from(own))? > 0.0 } else { own })
     }
 
     pub(crate) fn is_last_stage(&self) -> bool {
@@ -91,12 +99,18 @@ impl<'a> Mesh<'a> {
         self.device.all_reduce_in_order(&self.tp, values)
     }
 
-    /// Each replica's ZeRO share of `region`, as a range of its values.
-    pub(crate) fn zero_parts(&self, region: &Region) -> Vec<Range<usize>> {
+    /// The ranks that hold the same part of `tensor`: the DP group, or for experts a part of it.
+    pub(crate) fn replicas_of(&self, tensor: &Tensor) -> &Group {
+        if tensor.is_expert() { &self.expert_dp } else { &self.dp }
+    }
+
+    /// The ZeRO share of `region` of each of the [replicas](Self::replicas_of) of `tensor`, as a range
+    /// of its values.
+    pub(crate) fn zero_parts(&self, tensor: &Tensor, region: &Region) -> Vec<Range<usize>> {
         let part = |dp| {
-            let rows = self.layout.zero_share(1, region, dp).within(region).rows;
+            let rows = self.layout.zero_share(1, tensor, region, dp).within(region).rows;
             rows.start * region.cols.len()..rows.end * region.cols.len()
         };
-        (0..self.layout.dp).map(part).collect()
+        (0..self.layout.dp).step_by(self.layout.replica_stride(tensor)).map(part).collect()
     }
 }

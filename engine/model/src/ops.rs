@@ -18,6 +18,7 @@ use crate::gradients::UnitGradients;
 use crate::linear::Linear;
 use crate::mesh::Mesh;
 use crate::recurrent_state::PassScan;
+use crate::routing_pass::{BatchRouting, RoutingPass};
 use crate::weights::UnitWeights;
 
 /// A matrix with a row for each token, or its gradient.
@@ -37,6 +38,7 @@ pub(crate) struct TokenInfo<'a> {
     burst: Option<&'a dyn BurstInputs>,
     /// The order in which recurrent layers take the rows, if the model has any.
     pub(crate) scan: Option<Arc<PassScan>>,
+    pub(crate) routing: RoutingPass,
 }
 
 impl<'a> TokenInfo<'a> {
@@ -55,6 +57,7 @@ impl<'a> TokenInfo<'a> {
             scaled_angles(device, rope, angles)
         };
         let angles = architecture.rope_tables().iter().map(angles_of).collect();
+        let routing = RoutingPass::new(device, &batch.routing, batch.ids.len());
         let scan = batch.states.scan(device, architecture, &batch.segments);
         Self {
             scan,
@@ -62,6 +65,7 @@ impl<'a> TokenInfo<'a> {
             positions,
             segments: &batch.segments,
             angles,
+            routing,
             ..Self::default()
         }
     }
@@ -74,7 +78,8 @@ impl<'a> TokenInfo<'a> {
     ) -> Self {
         let angles_of = |(table, rope)| scaled_angles(device, rope, inputs.angles(table));
         let angles = architecture.rope_tables().iter().enumerate().map(angles_of).collect();
-        Self { angles, burst: Some(inputs), ..Self::default() }
+        let routing = RoutingPass::new(device, &BatchRouting::default(), inputs.rows());
+        Self { angles, routing, burst: Some(inputs), ..Self::default() }
     }
 }
 
@@ -152,6 +157,9 @@ impl OpContext<'_> {
             Op::GatedDeltaRule(rule) => vec![self.delta_rule(*rule, &inputs)],
             Op::SplitHeads { head_dim } => self.split_heads(&inputs[0], *head_dim),
             Op::SigmoidGate => vec![device.sigmoid_gate(&inputs[0], &inputs[1])],
+            Op::Router(router) => return Ok(self.router(*router, &inputs[0])),
+            Op::Experts(experts) => vec![self.experts(*experts, &inputs)?],
+            Op::ScalarGate { weight } => vec![self.scalar_gate(*weight, inputs)],
             Op::Rope { table } => vec![self.rotated(inputs.swap_remove(0), *table, 1.0)],
             Op::Attention(attention) => {
                 let pages = pages.take().expect("a block with attention is given its pages");
@@ -260,6 +268,15 @@ impl OpContext<'_> {
             Op::SigmoidGate => {
                 device.sigmoid_gate_backward(&saved[0], &saved[1], &grad_outputs[0]).into()
             }
+            Op::Router(router) => {
+                vec![self.router_backward(*router, &saved, &grad_outputs[0], gradients)]
+            }
+            Op::Experts(experts) => {
+                self.experts_backward(*experts, &saved, &grad_outputs[0], gradients)?
+            }
+            Op::ScalarGate { weight } => {
+                self.scalar_gate_backward(*weight, &saved, grad_outputs.swap_remove(0), gradients)
+            }
             Op::Rope { table } => vec![self.rotated(grad_outputs.swap_remove(0), *table, -1.0)],
             Op::Attention(attention) => {
                 let y = AttentionOutput {
@@ -301,7 +318,7 @@ impl OpContext<'_> {
     }
 
     /// `y` plus the bias of the module of `weight`, if it has one.
-    fn with_bias(&self, weight: TensorId, mut y: Buffer) -> Buffer {
+    pub(crate) fn with_bias(&self, weight: TensorId, mut y: Buffer) -> Buffer {
         if let Some(bias) = self.weights.tensor(weight).bias {
             self.mesh.device.add_bias(&mut y, self.weights.values(bias));
         }

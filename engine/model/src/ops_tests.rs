@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use rollgraph_cpu::Cpu;
 use rollgraph_device::{Precision, mix};
-use rollgraph_shape::{Architecture, Lora, Node, Purpose, Region, TensorKind, Unit, model_types};
+use rollgraph_shape::{
+    Architecture, Lora, Node, Op, Purpose, Region, TensorKind, Unit, model_types,
+};
 use serde_json::Value as Json;
 
 use crate::batch::{Batch, PrefixHash, TokenSequence};
@@ -76,19 +78,27 @@ fn every_op_s_gradients_agree_with_finite_differences() {
         let weights = case.weights(&parameters);
         let pack = || Stage { mesh: case.mesh, weights: &weights }.pack(&sequences);
         let inputs = case.inputs(&pack().packed.batch);
+        let replayed = std::cell::RefCell::new(Vec::new());
         let forward = |parameters: &Values, inputs: &Values| {
-            let MicroBatch { packed, mut kv_cache } = pack();
+            let MicroBatch { mut packed, mut kv_cache } = pack();
+            packed.batch.routing.replayed = replayed.borrow().clone();
             case.forward(&case.weights(parameters), &packed.batch, &mut kv_cache, inputs)
         };
         // The loss is linear in the outputs, with these gradients.
         let outputs = forward(&parameters, &inputs);
+        if let Op::Router(router) = case.node.op {
+            // A step must not change the choices, in which nothing is continuous.
+            let rows = outputs[1].chunks(router.routing.top_k);
+            replayed.replace(rows.flat_map(|row| row.repeat(router.index + 1)).collect());
+        }
         let grad_outputs =
             Values::from_iter((90..).zip(&outputs).map(|(key, y)| noise(key, y.len())));
         let loss = |outputs: Values| dot(&outputs.concat(), &grad_outputs.concat());
         let saved = [&inputs[..], &outputs].concat();
         let (grad_inputs, grad_parameters) = case.backward(&weights, pack(), &saved, &grad_outputs);
 
-        assert_eq!(grad_inputs.len(), inputs.len(), "{}", case.name);
+        let differentiable = case.node.inputs.iter().filter(|id| !case.is_choices(**id));
+        assert_eq!(grad_inputs.len(), differentiable.count(), "{}", case.name);
         for (index, gradient) in grad_inputs.iter().enumerate() {
             let at = |inputs: Values| loss(forward(&parameters, &inputs));
             assert_gradient(
@@ -176,11 +186,25 @@ impl Case<'_> {
         Weights::new(Arc::clone(self.architecture), shards.collect())
     }
 
+    /// Whether value `id` holds the numbers of experts, which have no gradient.
+    fn is_choices(&self, id: usize) -> bool {
+        let mut nodes = self.architecture.block(self.unit).nodes().iter();
+        nodes.any(|node| matches!(node.op, Op::Router(_)) && node.outputs[1] == id)
+    }
+
     /// The node's inputs, in which a row depends on its token and those before it.
     fn inputs(&self, batch: &Batch) -> Values {
         let input = |id: &usize| {
             let width = self.architecture.block(self.unit).values()[*id].width;
-            batch.hashes.iter().flat_map(|hash| noise(mix(hash.0, *id as u64), width)).collect()
+            let block = self.architecture.block(self.unit);
+            let row = |hash: &PrefixHash| match block.experts() {
+                Some(experts) if self.is_choices(*id) => {
+                    let count = experts.routing.experts as u64;
+                    (0..width as u64).map(|at| ((hash.0 % count + at) % count) as f32).collect()
+                }
+                _ => noise(mix(hash.0, *id as u64), width),
+            };
+            batch.hashes.iter().flat_map(row).collect()
         };
         self.node.inputs.iter().map(input).collect()
     }

@@ -132,10 +132,12 @@ impl OptimizerState {
             }
             // Copies the shard only if a checkpoint or another layout still has a view of it.
             let values = mesh.device.unshare(&mut shard.values);
-            let parts = matches!(mesh.layout.zero, 1 | 2).then(|| mesh.zero_parts(region));
-            let own = parts.as_ref().map_or(0..values.len(), |parts| parts[mesh.rank.dp].clone());
+            let replicas = mesh.replicas_of(tensor);
+            let parts = matches!(mesh.layout.zero, 1 | 2).then(|| mesh.zero_parts(tensor, region));
+            let own =
+                parts.as_ref().map_or(0..values.len(), |parts| parts[replicas.rank()].clone());
             let quantized_region =
-                || moment_region(&mesh.layout.zero_share(1, region, mesh.rank.dp));
+                || moment_region(&mesh.layout.zero_share(1, tensor, region, mesh.rank.dp));
             let parameter = Parameter {
                 weights: values.slice_mut(own),
                 gradient: gradient.slice_mut(updated.clone()),
@@ -148,7 +150,7 @@ impl OptimizerState {
             mesh.device.clear(gradient, 0..updated.start);
             mesh.device.clear(gradient, updated.end..gradient.len());
             if let Some(parts) = parts {
-                mesh.device.all_gather(&mesh.dp, values, &parts)?;
+                mesh.device.all_gather(replicas, values, &parts)?;
             }
         }
         Ok(norm)
@@ -162,7 +164,7 @@ pub(crate) fn updated_region(
     tensor: &Tensor,
 ) -> Option<Region> {
     let region = architecture.region(tensor, mesh.layout, mesh.rank).filter(|_| !tensor.frozen)?;
-    Some(mesh.layout.zero_share(1, &region, mesh.rank.dp))
+    Some(mesh.layout.zero_share(1, tensor, &region, mesh.rank.dp))
 }
 
 pub(crate) fn moment_region(Region { rows, cols }: &Region) -> MomentRegion {

@@ -10,6 +10,7 @@ use crate::block::Save;
 use crate::kv_cache::KvCache;
 use crate::mesh::Mesh;
 use crate::ops::TokenInfo;
+use crate::routing_pass::RecordedRouting;
 use crate::stage::{SavedLayers, Stage};
 use crate::weights::Weights;
 
@@ -45,6 +46,10 @@ impl<'a> Policy<'a> {
             let runner = stage.runner(Unit::Layer(layer), &tokens)?;
             (x, _) = runner.forward(Some(x), Some(kv_cache.layer(layer)), Save::Nothing)?;
         }
+        let choices = tokens.routing.take_recorded(self.mesh.device).choices;
+        if let Some(choices) = choices.filter(|_| self.mesh.is_leader()) {
+            inputs.report(&choices);
+        }
         stage.all_gather_logits(stage.local_logits(x)?, inputs.rows())
     }
 
@@ -55,7 +60,7 @@ impl<'a> Policy<'a> {
         batch: &Batch,
         kv_cache: &mut KvCache,
         is_reusable: bool,
-    ) -> Result<Option<Buffer>> {
+    ) -> Result<(Option<Buffer>, RecordedRouting)> {
         let stage = Stage { mesh: self.mesh, weights: self.weights };
         let is_saved = is_reusable && !batch.ids.is_empty();
         let mut cache =
@@ -64,12 +69,14 @@ impl<'a> Policy<'a> {
         let saved =
             kept.map_or(SavedLayers::NONE, |kept| SavedLayers { first: 0, whole: kept.layers });
         let tape = stage.forward_alone(batch, kv_cache, saved)?;
+        let routing = tape.routing.clone();
         let local =
             stage.outputs(batch, &tape).map(|hidden| stage.local_logits(hidden)).transpose()?;
         if let Some((cache, kept)) = cache.zip(kept) {
             let logits = local.as_ref().filter(|_| kept.logits);
             cache.add(batch, tape, logits.map(|logits| stage.mesh.device.dense(logits.view())));
         }
-        local.map(|local| stage.all_gather_logits(local, batch.outputs.len())).transpose()
+        let logits = local.map(|local| stage.all_gather_logits(local, batch.outputs.len()));
+        Ok((logits.transpose()?, routing))
     }
 }

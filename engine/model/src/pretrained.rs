@@ -9,6 +9,7 @@ use rollgraph_pretrained::Pretrained;
 use rollgraph_shape::{Architecture, Head, Region, Stored, Tensor, TensorKind};
 
 use crate::adapters;
+use crate::expert_files::StoredExperts;
 use crate::mesh::Mesh;
 use crate::weights::{Shard, Weights};
 
@@ -50,6 +51,10 @@ impl Weights {
                     };
                     if fresh && tensor.kind == TensorKind::Head {
                         return Ok(());
+                    }
+                    if let Some(experts) = StoredExperts::of(architecture, stored) {
+                        let read = experts.read(file, index, region.rows.clone(), values);
+                        return read.map_err(|error| error.context(files.name()));
                     }
                     let name = &find(file, stored).map_err(|error| error.context(files.name()))?;
                     let rows = offset + region.rows.start..offset + region.rows.end;
@@ -128,7 +133,8 @@ fn initialize_random(
 /// The name that `stored` has in `file`.
 fn find(file: &rollgraph_pretrained::WeightsReader, stored: &Stored) -> Result<String> {
     let Stored { name, shape, .. } = stored;
-    let problem = match file.own_name(name).and_then(|own| Some((file.shape(&own)?, own))) {
+    let own = stored.names().find_map(|name| file.own_name(name));
+    let problem = match own.and_then(|own| Some((file.shape(&own)?, own))) {
         Some((found, own)) if found == shape => return Ok(own),
         Some((found, _)) => {
             format!("tensor `{name}` has shape {found:?}, where {shape:?} is needed")

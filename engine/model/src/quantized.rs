@@ -63,11 +63,12 @@ impl Shard {
     ) -> Result<Self> {
         let row_words = tensor.dtype.words(tensor.stored_region(&region).cols.len());
         let in_words = Region { rows: region.rows.clone(), cols: 0..row_words };
-        let parts = mesh.zero_parts(&in_words);
+        let replicas = mesh.replicas_of(tensor);
+        let parts = mesh.zero_parts(tensor, &in_words);
         let mut words = mesh.device.scratch(in_words.len());
         let own = self.words(mesh.device, tensor);
-        mesh.device.copy(own.view(), &mut words, parts[mesh.rank.dp].start, own.len());
-        mesh.device.all_gather(&mesh.dp, &mut words, &parts)?;
+        mesh.device.copy(own.view(), &mut words, parts[replicas.rank()].start, own.len());
+        mesh.device.all_gather(replicas, &mut words, &parts)?;
         Ok(Self::from_words(tensor, region, self.version, words))
     }
 }

@@ -1,5 +1,9 @@
 //! The inputs and outputs of a rollout.
 
+use std::sync::Arc;
+
+use crate::routes::Routes;
+
 /// A prompt to continue.
 #[derive(Clone, Debug)]
 pub struct Request<'a> {
@@ -73,4 +77,6 @@ pub struct Response {
     pub versions: Vec<u64>,
     /// Whether the response ended by itself rather than being truncated.
     pub finished: bool,
+    /// For a mixture of experts, on the replica's leader, the experts that the tokens went to.
+    pub routes: Option<Arc<Routes>>,
 }

@@ -6,6 +6,7 @@ use rollgraph_error::Result;
 use crate::batch::{PackedBatch, TokenSequence};
 use crate::head::{LogitSource, Scores};
 use crate::mesh::Mesh;
+use crate::routes::Replay;
 use crate::stage::{MicroBatch, SavedLayers, Stage};
 use crate::weights::Weights;
 
@@ -15,9 +16,19 @@ pub fn score(
     weights: &Weights,
     micro_batches: &[Vec<TokenSequence>],
 ) -> Result<Scores> {
+    score_replaying(mesh, weights, &Replay::default(), micro_batches)
+}
+
+/// As [`score`], where the routers of a mixture of experts follow `replay`.
+pub fn score_replaying(
+    mesh: &Mesh,
+    weights: &Weights,
+    replay: &Replay,
+    micro_batches: &[Vec<TokenSequence>],
+) -> Result<Scores> {
     let stage = Stage { mesh, weights };
     let mut all = Scores::default();
-    forward_each(stage, micro_batches, |packed, hidden| {
+    forward_each(stage, replay, micro_batches, |packed, hidden| {
         let (scores, _) = stage.head(hidden, packed, LogitSource::Recomputed)?;
         all.logprob.extend(scores.logprob);
         all.entropy.extend(scores.entropy);
@@ -36,7 +47,7 @@ pub fn hidden_states(
 ) -> Result<Vec<f32>> {
     let stage = Stage { mesh, weights };
     let mut all = Vec::new();
-    forward_each(stage, micro_batches, |_, hidden| {
+    forward_each(stage, &Replay::default(), micro_batches, |_, hidden| {
         all.extend_from_slice(&mesh.device.read(stage.final_norm(hidden)?.view())?);
         Ok(())
     })?;
@@ -46,12 +57,14 @@ pub fn hidden_states(
 /// On the last stage, gives `read` the hidden states of each micro-batch's outputs.
 fn forward_each(
     stage: Stage,
+    replay: &Replay,
     micro_batches: &[Vec<TokenSequence>],
     mut read: impl FnMut(&PackedBatch, Buffer) -> Result<()>,
 ) -> Result<()> {
-    let gathers_weights = stage.mesh.layout.zero == 3;
-    for sequences in padded_across_replicas(stage.mesh, micro_batches, gathers_weights)? {
-        let MicroBatch { packed, mut kv_cache } = stage.pack(sequences);
+    let is_lockstep = stage.mesh.layout.is_lockstep();
+    for sequences in padded_across_replicas(stage.mesh, micro_batches, is_lockstep)? {
+        let MicroBatch { mut packed, mut kv_cache } = stage.pack(sequences);
+        replay.apply(&mut packed.batch);
         let tape = stage.forward_alone(&packed.batch, &mut kv_cache, SavedLayers::NONE)?;
         let hidden = stage.outputs(&packed.batch, &tape);
         drop(tape);

@@ -117,6 +117,7 @@ impl<'a> Stage<'a> {
                 tape.layers.push(activations);
             }
         }
+        tape.routing = tokens.routing.take_recorded(mesh.device);
         match mesh.is_last_stage() {
             true => tape.output = Some(x),
             false => pipe.send(mesh.rank.pp + 1, x),

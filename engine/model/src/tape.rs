@@ -3,6 +3,7 @@
 use rollgraph_device::{Buffer, Device};
 
 use crate::block::Activations;
+use crate::routing_pass::RecordedRouting;
 
 /// What one forward pass of a stage has saved.
 #[derive(Default)]
@@ -12,6 +13,7 @@ pub(crate) struct Tape {
     pub(crate) layers: Vec<Activations>,
     /// On the last stage, the last layer's output.
     pub(crate) output: Option<Buffer>,
+    pub(crate) routing: RecordedRouting,
 }
 
 /// The index of a forward pass, and the index of one of its rows.
@@ -39,6 +41,12 @@ impl<'a> Selection<'a> {
             let passes = Vec::from_iter(self.tapes.iter().map(|tape| &tape.layers[layer]));
             Activations::merge(&passes, |each| self.gather(each))
         })
+    }
+
+    /// The experts that the stage's routers chose, if it has any.
+    pub(crate) fn choices(self) -> Option<Buffer> {
+        let each = self.tapes.iter().map(|tape| tape.routing.choices.as_deref());
+        Some(self.gather(&each.collect::<Option<Vec<_>>>()?))
     }
 
     /// The last layer's output, on the last stage.

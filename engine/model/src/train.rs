@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rollgraph_device::Buffer;
 use rollgraph_error::Result;
-use rollgraph_shape::Footprint;
+use rollgraph_shape::{Footprint, Tokens};
 
 use crate::activation_cache::ActivationCache;
 use crate::batch::TokenSequence;
@@ -13,6 +13,7 @@ use crate::head::{LogitSource, ScoreGradients, Scores};
 use crate::mesh::Mesh;
 use crate::optimizer::OptimizerState;
 use crate::pipe::Pipe;
+use crate::router_load::RouterTraining;
 use crate::score::padded_across_replicas;
 use crate::stage::{MicroBatch, SavedLayers, Stage};
 use crate::tape::{RowRef, Selection, Tape};
@@ -49,7 +50,17 @@ pub struct RowCounts {
 /// Stages alternate one forward and one backward pass (1F1B), so a stage holds the activations of
 /// no more micro-batches than there are stages from it to the end.
 pub fn accumulate_gradients(
+    training: Training,
+    micro_batches: &[Vec<TokenSequence>],
+    loss: impl FnMut(usize, &Scores) -> Result<Scores>,
+) -> Result<RowCounts> {
+    accumulate_routed_gradients(training, &mut RouterTraining::default(), micro_batches, loss)
+}
+
+/// As [`accumulate_gradients`], with what is asked of the `routers` of a mixture of experts.
+pub fn accumulate_routed_gradients(
     Training { mesh, weights, optimizer, activations, budget_bytes }: Training,
+    routers: &mut RouterTraining,
     micro_batches: &[Vec<TokenSequence>],
     mut loss: impl FnMut(usize, &Scores) -> Result<Scores>,
 ) -> Result<RowCounts> {
@@ -61,15 +72,15 @@ pub fn accumulate_gradients(
         gradients: &mut optimizer.gradients,
         pipe: Pipe::new(mesh),
     };
-    let scatters_gradients = mesh.layout.zero >= 2;
-    let mut waiting = padded_across_replicas(mesh, micro_batches, scatters_gradients)?.enumerate();
+    let replicas_meet = mesh.layout.zero >= 2 || mesh.layout.is_lockstep();
+    let mut waiting = padded_across_replicas(mesh, micro_batches, replicas_meet)?.enumerate();
     let mut in_flight = VecDeque::new();
     let mut counts = RowCounts::default();
     loop {
         for (index, sequences) in
             waiting.by_ref().take(mesh.layout.pp - mesh.rank.pp - in_flight.len())
         {
-            in_flight.push_back((index, trainer.forward(sequences)?));
+            in_flight.push_back((index, trainer.forward(sequences, routers)?));
         }
         let Some((index, pending)) = in_flight.pop_front() else {
             return trainer.pipe.flush().map(|()| counts);
@@ -79,10 +90,9 @@ pub fn accumulate_gradients(
             counts.reused += pending.rows.len();
         }
         let is_padding = index >= micro_batches.len();
-        trainer.backward(
-            pending,
-            |scores| if is_padding { Ok(scores) } else { loss(index, &scores) },
-        )?;
+        trainer.backward(pending, routers, |scores| {
+            if is_padding { Ok(scores) } else { loss(index, &scores) }
+        })?;
     }
 }
 
@@ -122,8 +132,13 @@ impl ActivationSource<'_> {
 }
 
 impl<'a> Trainer<'a> {
-    fn forward(&mut self, sequences: &'a [TokenSequence<'a>]) -> Result<Pending<'a>> {
+    fn forward(
+        &mut self,
+        sequences: &'a [TokenSequence<'a>],
+        routers: &RouterTraining,
+    ) -> Result<Pending<'a>> {
         let mut micro_batch = self.stage.pack(sequences);
+        routers.apply(&mut micro_batch.packed, sequences);
         let batch = &micro_batch.packed.batch;
         if let Some(cache) = self.cache
             && let Some(rows) = cache.find(batch)
@@ -140,8 +155,11 @@ impl<'a> Trainer<'a> {
         }
         let layout = self.stage.mesh.layout;
         let footprint = Footprint::new(self.stage.architecture(), layout);
+        // Replicas that share experts must recompute the same layers.
+        let ep = &self.stage.mesh.ep;
+        let rows = ep.max(batch.tokens().rows as f64)? as usize;
         let kept = footprint
-            .kept_in_training(batch.tokens(), layout.pp, self.budget_bytes)
+            .kept_in_training(Tokens { rows, ..batch.tokens() }, layout.pp, self.budget_bytes)
             .unwrap_or_default();
         let saved = SavedLayers { first: self.first_layer, whole: kept.layers };
         let tape = self.stage.forward(batch, &mut micro_batch.kv_cache, saved, &mut self.pipe)?;
@@ -157,9 +175,11 @@ impl<'a> Trainer<'a> {
     fn backward(
         &mut self,
         mut pending: Pending,
+        routers: &mut RouterTraining,
         loss: impl FnOnce(Scores) -> Result<Scores>,
     ) -> Result<()> {
-        let grad_output = self.loss_backward(&mut pending, loss)?;
+        pending.count_choices(self.stage, routers)?;
+        let grad_output = self.loss_backward(&mut pending, routers, loss)?;
         let Pending { micro_batch, source, rows, .. } = pending;
         let Self { stage, gradients, pipe, first_layer, .. } = self;
         match source {
@@ -186,6 +206,7 @@ impl<'a> Trainer<'a> {
     fn loss_backward(
         &mut self,
         pending: &mut Pending,
+        routers: &RouterTraining,
         loss: impl FnOnce(Scores) -> Result<Scores>,
     ) -> Result<Option<Buffer>> {
         let stage = self.stage;
@@ -205,9 +226,10 @@ impl<'a> Trainer<'a> {
         let grad_hidden = stage.head_backward(head_tape, packed, &grad_scores, self.gradients)?;
 
         let outputs = Vec::from_iter(packed.batch.output_hashes());
-        // Earlier stages would have to wait for the loss to learn what to leave out.
-        if stage.mesh.layout.pp == 1 {
-            pending.drop_zero_gradient_tails(stage, &grad_scores.is_nonzero);
+        // Earlier stages would have to wait for the loss to learn what to leave out, and the routers'
+        // auxiliary loss has a gradient in every row.
+        if stage.mesh.layout.pp == 1 && routers.aux_loss.is_none() {
+            pending.drop_zero_gradient_tails(stage, routers, &grad_scores.is_nonzero);
         }
         let row_of = |hash| pending.micro_batch.packed.rows.get(hash).copied();
         let width = stage.architecture().hidden;
@@ -222,9 +244,22 @@ impl<'a> Trainer<'a> {
 }
 
 impl Pending<'_> {
+    /// Adds the forward pass's choices of experts to the load of `routers`.
+    fn count_choices(&self, stage: Stage, routers: &mut RouterTraining) -> Result<()> {
+        let tapes = self.source.tapes();
+        let choices = Selection { device: stage.mesh.device, tapes, rows: &self.rows }.choices();
+        let packed = &self.micro_batch.packed;
+        routers.load.add(stage, &routers.replay, packed, self.sequences, choices.as_ref())
+    }
+
     /// Cuts each response after its last token whose gradient `is_nonzero`, since no gradient reaches
     /// the rows that follow.
-    fn drop_zero_gradient_tails(&mut self, stage: Stage, mut is_nonzero: &[bool]) {
+    fn drop_zero_gradient_tails(
+        &mut self,
+        stage: Stage,
+        routers: &RouterTraining,
+        mut is_nonzero: &[bool],
+    ) {
         if !is_nonzero.contains(&false) {
             return;
         }
@@ -233,7 +268,8 @@ impl Pending<'_> {
             let len = own.iter().rposition(|is_nonzero| *is_nonzero).map_or(0, |last| last + 1);
             TokenSequence { response: &sequence.response[..len], ..*sequence }
         }));
-        let fewer = stage.pack(&shortened);
+        let mut fewer = stage.pack(&shortened);
+        routers.apply(&mut fewer.packed, &shortened);
         let hashes = &fewer.packed.batch.hashes;
         let old = &self.micro_batch.packed;
         // Under LongRoPE, a long sequence that is cut might pass for a short one.

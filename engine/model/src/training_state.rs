@@ -85,7 +85,7 @@ impl Weights {
         for (index, (tensor, shard, own)) in held.enumerate() {
             if own.is_empty()
                 || !architecture.is_first_holder(tensor, layout, rank)
-                || layout.zero == 0 && rank.dp > 0
+                || layout.zero == 0 && !layout.is_first_replica(tensor, rank.dp)
             {
                 continue;
             }

@@ -152,10 +152,16 @@ impl Weights {
         if tensor.is_packed() {
             return shard.gather_words(mesh, tensor, region);
         }
-        let parts = mesh.zero_parts(&region);
+        let replicas = mesh.replicas_of(tensor);
+        let parts = mesh.zero_parts(tensor, &region);
         let mut values = mesh.device.scratch(region.len());
-        mesh.device.copy(shard.values(), &mut values, parts[mesh.rank.dp].start, region.cols.len());
-        mesh.device.all_gather(&mesh.dp, &mut values, &parts)?;
+        mesh.device.copy(
+            shard.values(),
+            &mut values,
+            parts[replicas.rank()].start,
+            region.cols.len(),
+        );
+        mesh.device.all_gather(replicas, &mut values, &parts)?;
         Ok(Shard::new(region, shard.version, values))
     }
 }

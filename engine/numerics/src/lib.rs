@@ -4,6 +4,7 @@
 mod adamw;
 mod attention;
 mod dtype;
+mod experts;
 mod functions;
 mod logits;
 mod quantized;
@@ -13,6 +14,7 @@ mod recurrence;
 pub use adamw::{AdamStep, MOMENT_BLOCK, MOMENT_BLOCK_WORDS, MomentRegion};
 pub use attention::{Heads, PAGE_TOKENS, PageSpan, Qkv, Segment, SegmentNode};
 pub use dtype::{DType, Precision, bf16_bits};
+pub use experts::{Glu, GluCoefficients, Routing};
 pub use functions::{Activation, NormKind};
 pub use logits::{LogitGradient, SamplingParams, Softmax};
 pub use quantized::{NF4_LEVELS, QUANT_BLOCK};

@@ -1,6 +1,9 @@
 //! A whole model: its blocks, its head and its tensors.
 
+use rollgraph_numerics::Routing;
+
 use crate::block::Block;
+use crate::experts::Router;
 use crate::head::Head;
 use crate::rope::Rope;
 use crate::tensors::{Lora, Stored, Tensor, TensorId, Unit};
@@ -42,6 +45,17 @@ impl Architecture {
     /// Whether its head gives a few numbers, not the vocabulary's logits.
     pub fn has_scalars(&self) -> bool {
         matches!(self.head, Head::Scalars { .. })
+    }
+
+    /// Each router, with the index of its layer.
+    pub fn routers(&self) -> impl Iterator<Item = (usize, Router)> {
+        let blocks = self.layer_blocks().iter().enumerate();
+        blocks.filter_map(|(layer, block)| Some((layer, block.router()?)))
+    }
+
+    /// How its routers choose, which they all do alike, if it is a mixture of experts.
+    pub fn routing(&self) -> Option<Routing> {
+        self.routers().next().map(|(_, router)| router.routing)
     }
 
     /// The number of transformer layers.

@@ -3,6 +3,7 @@
 
 use rollgraph_numerics::DType;
 
+use crate::experts::{Experts, Router};
 use crate::layout::even_share;
 use crate::op::{Attention, BackwardReads, Op};
 use crate::tensors::TensorId;
@@ -131,6 +132,22 @@ impl Block {
     /// The attention whose keys and values the KV cache holds for this block, if it has one.
     pub fn attention(&self) -> Option<Attention> {
         self.nodes.iter().find_map(|node| node.op.kv_state())
+    }
+
+    /// The block's router, if it has a mixture of experts.
+    pub fn router(&self) -> Option<Router> {
+        self.nodes.iter().find_map(|node| match node.op {
+            Op::Router(router) => Some(router),
+            _ => None,
+        })
+    }
+
+    /// The block's experts, if it has any.
+    pub fn experts(&self) -> Option<Experts> {
+        self.nodes.iter().find_map(|node| match node.op {
+            Op::Experts(experts) => Some(experts),
+            _ => None,
+        })
     }
 
     /// The node that makes `value`, which is not the input.

@@ -2,6 +2,7 @@
 //! both the op and its tensors, whose shapes and sharding follow from the values that it reads.
 
 mod columns;
+mod experts;
 mod hybrid;
 
 use rollgraph_numerics::{Activation, DType, NormKind};
@@ -12,7 +13,7 @@ use crate::block::{Block, Node, ValueId, ValueSpec};
 use crate::head::Head;
 use crate::op::{Attention, AttentionHeads, Norm, Op};
 use crate::rope::Rope;
-use crate::tensors::{Sharding, Stored, Tensor, TensorId, TensorKind, Unit};
+use crate::tensors::{Sharding, Stored, StoredForm, Tensor, TensorId, TensorKind, Unit};
 
 /// The sizes that all of a model's blocks share.
 #[derive(Clone, Copy)]
@@ -419,7 +420,8 @@ impl BlockBuilder<'_> {
             });
             self.model.tensors.len() - 1
         });
-        self.model.stored.push(Stored { name, tensors: tensors.into(), transposed, shape });
+        let form = StoredForm::default();
+        self.model.stored.push(Stored { name, tensors: tensors.into(), transposed, shape, form });
         tensors
     }
 

@@ -10,6 +10,7 @@ mod block;
 mod builder;
 mod config;
 mod cost;
+mod experts;
 mod families;
 mod footprint;
 mod head;
@@ -30,6 +31,7 @@ mod unread_keys;
 pub use architecture::Architecture;
 pub use block::{Block, Node, ValueId, ValueSpec};
 pub use cost::LayerCost;
+pub use experts::{Experts, Router, experts_in};
 pub use families::{model_types, ties_embeddings};
 pub use footprint::{ACTIVATION_CACHE_SHARE, CACHED_LAYERS_ON_GPUS, Footprint, Kept, Tokens};
 pub use head::{Head, Purpose};
@@ -39,4 +41,7 @@ pub use multimodal::{LANGUAGE_MODEL, carried_modules, text_config};
 pub use op::{Attention, AttentionHeads, Columns, GatedDeltaRule, Norm, Op};
 pub use region::Region;
 pub use rope::{LongRope, Rope};
-pub use tensors::{Adapter, Lora, Sharding, Stored, Tensor, TensorId, TensorKind, Unit};
+pub use tensors::{
+    Adapter, Lora, Published, Sharding, Stack, Stacking, Stored, StoredForm, Tensor, TensorId,
+    TensorKind, Unit,
+};

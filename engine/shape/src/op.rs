@@ -3,6 +3,7 @@
 
 use rollgraph_numerics::{Activation, DeltaHeads, NormKind};
 
+use crate::experts::{Experts, Router};
 use crate::tensors::TensorId;
 
 /// One coarse step of a block. It maps values with a row for each token to more such values.
@@ -86,6 +87,16 @@ pub enum Op {
     },
     /// Multiplies one value by the sigmoid of another.
     SigmoidGate,
+    /// Chooses each token's experts.
+    Router(Router),
+    /// Runs the chosen experts, and adds up their weighted outputs.
+    Experts(Experts),
+    /// Multiplies each row of its first input by the sigmoid of a linear module's one output for its
+    /// second: the gate of a shared expert.
+    ScalarGate {
+        /// The module's weight.
+        weight: TensorId,
+    },
 }
 
 /// A rearrangement of columns, with no arithmetic.
@@ -201,8 +212,10 @@ impl Op {
             | Self::UnweightedNorm { .. }
             | Self::ColumnParallel { .. }
             | Self::RowParallel { .. }
+            | Self::Experts(_)
+            | Self::ScalarGate { .. }
             | Self::DownProj { .. } => BackwardReads::Inputs,
-            Self::Attention(_) => BackwardReads::InputsAndOutputs,
+            Self::Attention(_) | Self::Router(_) => BackwardReads::InputsAndOutputs,
             Self::SplitHeads { .. } => BackwardReads::Nothing,
             Self::CausalConv { .. } | Self::GatedDeltaRule(_) | Self::SigmoidGate => {
                 BackwardReads::Inputs
@@ -241,6 +254,9 @@ impl Op {
             | Self::GatedDeltaRule(_)
             | Self::SplitHeads { .. }
             | Self::SigmoidGate
+            | Self::Router(_)
+            | Self::Experts(_)
+            | Self::ScalarGate { .. }
             | Self::Rope { .. } => None,
         }
     }
@@ -249,7 +265,10 @@ impl Op {
     /// pass has as many, in its column-parallel ops.
     pub(crate) fn all_reduces(&self) -> usize {
         match self {
-            Self::Embedding { .. } | Self::RowParallel { .. } | Self::DownProj { .. } => 1,
+            Self::Embedding { .. }
+            | Self::RowParallel { .. }
+            | Self::DownProj { .. }
+            | Self::Experts(_) => 1,
             // It costs no more than one, and its backward pass comes with a `Shard`.
             Self::Columns(Columns::AllGather { .. }) => 1,
             Self::PositionEmbedding { .. }
@@ -265,6 +284,8 @@ impl Op {
             | Self::GatedDeltaRule(_)
             | Self::SplitHeads { .. }
             | Self::SigmoidGate
+            | Self::Router(_)
+            | Self::ScalarGate { .. }
             | Self::Attention(_) => 0,
         }
     }

@@ -3,7 +3,7 @@
 use rollgraph_numerics::{DType, QUANT_BLOCK};
 
 use crate::architecture::Architecture;
-use crate::layout::Layout;
+use crate::layout::{Layout, Rank};
 use crate::region::Region;
 use crate::tensors::{Tensor, TensorKind};
 
@@ -36,7 +36,8 @@ impl Architecture {
         let is_multiplied =
             |tensor: &&Tensor| tensor.kind != TensorKind::Embedding || self.is_tied(tensor);
         let packed = self.tensors.iter().filter(|own| own.is_packed() && own.dtype != dtype);
-        let lens = packed.filter(is_multiplied).map(|own| own.tp_region(layout.tp, 0).len());
+        let lens =
+            packed.filter(is_multiplied).map(|own| own.local_region(layout, Rank::default()).len());
         dtype.bytes(lens.max().unwrap_or(0))
     }
 

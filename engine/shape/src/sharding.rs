@@ -27,7 +27,7 @@ impl Attention {
 }
 
 impl Tensor {
-    /// The part that TP rank `tp_rank` of `tp` computes with.
+    /// The part that TP rank `tp_rank` of `tp` computes with, without expert parallelism.
     pub fn tp_region(&self, tp: usize, tp_rank: usize) -> Region {
         let share = |len: usize, units: usize| {
             let own = even_share(units, tp, tp_rank);
@@ -36,9 +36,21 @@ impl Tensor {
         let whole = Region { rows: 0..self.rows, cols: 0..self.cols };
         match self.sharding {
             Sharding::Replicated | Sharding::ReplicatedWithPartialGradient => whole,
-            Sharding::Rows(units) => Region { rows: share(self.rows, units), ..whole },
+            Sharding::Rows(units) | Sharding::Experts(units) => {
+                Region { rows: share(self.rows, units), ..whole }
+            }
             Sharding::Cols(units) => Region { cols: share(self.cols, units), ..whole },
         }
+    }
+
+    /// The part that `rank` computes with, if its stage uses the tensor.
+    pub(crate) fn local_region(&self, layout: Layout, rank: Rank) -> Region {
+        let Sharding::Experts(experts) = self.sharding else {
+            return self.tp_region(layout.tp, rank.tp);
+        };
+        let own = layout.experts_of(experts, rank);
+        let rows = self.rows / experts;
+        Region { rows: own.start * rows..own.end * rows, cols: 0..self.cols }
     }
 }
 
@@ -46,7 +58,7 @@ impl Architecture {
     /// The largest tensor-parallel degree. A unit of a tensor, such as a KV head, is never split or copied.
     pub fn tp_max(&self) -> usize {
         let units = self.tensors.iter().filter_map(|tensor| match tensor.sharding {
-            Sharding::Rows(units) | Sharding::Cols(units) => Some(units),
+            Sharding::Rows(units) | Sharding::Cols(units) | Sharding::Experts(units) => Some(units),
             Sharding::Replicated | Sharding::ReplicatedWithPartialGradient => None,
         });
         units.min().unwrap_or(1)
@@ -67,6 +79,13 @@ impl Architecture {
         even_share(self.layers(), layout.pp, rank.pp)
     }
 
+    /// The experts that the routers of `rank`'s stage choose for one token, in all.
+    pub fn choices_per_token(&self, layout: Layout, rank: Rank) -> usize {
+        let layers = self.layers_of(layout, rank);
+        let own = self.routers().filter(|(layer, _)| layers.contains(layer));
+        own.map(|(_, router)| router.routing.top_k).sum()
+    }
+
     /// The part of `tensor` that `rank` computes with, if its stage uses it.
     pub fn region(&self, tensor: &Tensor, layout: Layout, rank: Rank) -> Option<Region> {
         let is_last_stage = rank.pp + 1 == layout.pp;
@@ -75,13 +94,14 @@ impl Architecture {
             Unit::Layer(layer) => self.layers_of(layout, rank).contains(&layer),
             Unit::Output => is_last_stage,
         };
-        is_used.then(|| tensor.tp_region(layout.tp, rank.tp))
+        is_used.then(|| tensor.local_region(layout, rank))
     }
 
     /// The part of `tensor` that `rank` keeps between uses, if any. Under ZeRO 3 it is less than
     /// [`region`](Self::region).
     pub fn held_region(&self, tensor: &Tensor, layout: Layout, rank: Rank) -> Option<Region> {
-        self.region(tensor, layout, rank).map(|region| layout.zero_share(3, &region, rank.dp))
+        self.region(tensor, layout, rank)
+            .map(|region| layout.zero_share(3, tensor, &region, rank.dp))
     }
 
     /// Whether `rank` is the one, among the stages and TP ranks that hold the same part of `tensor`,

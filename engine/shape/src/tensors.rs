@@ -4,6 +4,10 @@
 
 use rollgraph_numerics::{DType, NormKind};
 
+/// What transformers calls the experts' fused gate and up projections, and each of the two.
+const GATE_UP: &str = "gate_up_proj";
+const GATE_AND_UP: [&str; 2] = ["gate_proj", "up_proj"];
+
 /// The index of a tensor in [`Architecture::tensors`](crate::Architecture::tensors).
 pub type TensorId = usize;
 
@@ -29,6 +33,8 @@ pub enum TensorKind {
     Norm(NormKind),
     /// The weight of a linear module in a layer. These are what LoRA adapts.
     Linear,
+    /// The weight of the linear module that chooses a layer's experts.
+    Router,
     /// The weight of the head, unless that is tied to the embeddings.
     Head,
     /// The bias of a norm or of a linear module.
@@ -54,6 +60,9 @@ pub enum Sharding {
     Rows(usize),
     /// The ranks divide the columns, in this many whole units.
     Cols(usize),
+    /// The rows are this many experts' matrices, one under another. The EP ranks divide the experts,
+    /// and the TP ranks divide each EP rank's.
+    Experts(usize),
 }
 
 /// Low-rank adapters: a linear module gives `x Wᵀ + alpha / rank · x Aᵀ Bᵀ`, and W stays as it is.
@@ -114,6 +123,11 @@ impl Tensor {
     pub fn is_adapter(&self) -> bool {
         matches!(self.kind, TensorKind::LoraA | TensorKind::LoraB)
     }
+
+    /// Whether the tensor stacks a matrix or a vector for each of a layer's experts.
+    pub fn is_expert(&self) -> bool {
+        matches!(self.sharding, Sharding::Experts(_))
+    }
 }
 
 /// A tensor of a checkpoint: one or more of ours, stacked by rows.
@@ -127,9 +141,90 @@ pub struct Stored {
     pub transposed: bool,
     /// The stored tensor's shape in the file.
     pub shape: Vec<usize>,
+    /// How the files of a mixture of experts differ from the above.
+    pub form: StoredForm,
+}
+
+/// What is particular to a stored tensor of a mixture of experts.
+#[derive(Clone, Debug, Default)]
+pub struct StoredForm {
+    /// How the tensor holds its experts, unless it is simply our tensors' rows.
+    pub stack: Option<Stack>,
+    /// The names that an export gives it. transformers reads those too.
+    pub published: Published,
+}
+
+/// The experts of a stored tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Stack {
+    /// The number of experts.
+    pub experts: usize,
+    /// The order of the values.
+    pub stacking: Stacking,
+}
+
+/// The order of a stored tensor of experts, whose parts are our tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stacking {
+    /// `[expert][part][row][column]`.
+    Rows,
+    /// `[expert][column][row][part]`.
+    Interleaved,
+    /// `[part][row][column][expert]`, as PEFT keeps LoRA's B.
+    LoraB,
+    /// `[row][part][column][expert]`, as PEFT keeps LoRA's B of an interleaved tensor.
+    InterleavedLoraB,
+}
+
+/// The names of a stored tensor in published checkpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Published {
+    /// Its own name.
+    #[default]
+    Same,
+    /// Another name.
+    Renamed(String),
+    /// A tensor for each part of each expert: [`Stored::expert_name`].
+    PerExpert,
 }
 
 impl Stored {
+    /// The names that a file may have for the whole tensor.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let renamed = match &self.form.published {
+            Published::Renamed(name) => Some(name.as_str()),
+            Published::Same | Published::PerExpert => None,
+        };
+        renamed.into_iter().chain([self.name.as_str()])
+    }
+
+    /// The name of one part of one expert, in a checkpoint that keeps each apart.
+    pub fn expert_name(&self, expert: usize, part: usize) -> String {
+        let (experts, own) = self.name.rsplit_once('.').unwrap_or_default();
+        let module = if own == GATE_UP { GATE_AND_UP[part] } else { own };
+        format!("{experts}.{expert}.{module}.weight")
+    }
+
+    /// The name of each part of each expert, in a checkpoint that keeps each apart.
+    pub fn expert_names(&self) -> impl Iterator<Item = String> {
+        let experts = 0..self.form.stack.map_or(0, |stack| stack.experts);
+        let parts = 0..self.tensors.len();
+        experts
+            .flat_map(move |expert| parts.clone().map(move |part| self.expert_name(expert, part)))
+    }
+
+    /// The name and the shape of each tensor that an export has for this one, in order.
+    pub fn exported(&self) -> Vec<(String, Vec<usize>)> {
+        match &self.form.published {
+            Published::Same => vec![(self.name.clone(), self.shape.clone())],
+            Published::Renamed(name) => vec![(name.clone(), self.shape.clone())],
+            Published::PerExpert => {
+                let shape = vec![self.shape[1] / self.tensors.len(), self.shape[2]];
+                self.expert_names().map(|name| (name, shape.clone())).collect()
+            }
+        }
+    }
+
     /// The name of the module whose weight this is, such as `model.layers.0.mlp.up_proj`.
     pub fn module(&self) -> &str {
         self.name.trim_end_matches(".weight")
@@ -140,10 +235,12 @@ impl Stored {
         self.module().rsplit('.').next().unwrap_or_default()
     }
 
-    /// Whether `target` names the module as it would in PEFT: it is the name, or its last parts.
+    /// Whether `target` names the module as it would in PEFT: it is the name, or its last parts. The
+    /// experts' fused gate and up projections also go by the name of either.
     pub fn is_named(&self, target: &str) -> bool {
-        self.module()
-            .strip_suffix(target)
-            .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        let is_fused = self.form.stack.is_some() && self.short_name() == GATE_UP;
+        let rest = self.module().strip_suffix(target);
+        rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+            || is_fused && GATE_AND_UP.contains(&target)
     }
 }

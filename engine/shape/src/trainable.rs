@@ -25,7 +25,7 @@ impl Architecture {
             let mut found = false;
             for stored in self.stored() {
                 for index in &stored.tensors {
-                    if is_meant(&stored.name, &self.tensors()[*index]) {
+                    if stored.names().any(|name| is_meant(name, &self.tensors()[*index])) {
                         let adapter = self.tensors[*index].adapter;
                         for index in adapter.map_or([*index; 2], |Adapter { a, b }| [a, b]) {
                             frozen[index] = self.tensors()[index].frozen;

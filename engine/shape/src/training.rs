@@ -6,7 +6,10 @@ use rollgraph_numerics::{MOMENT_BLOCK, MOMENT_BLOCK_WORDS};
 
 use crate::architecture::Architecture;
 use crate::region::Region;
-use crate::tensors::{Adapter, Lora, Sharding, Stored, Tensor, TensorId, TensorKind};
+use crate::tensors::{
+    Adapter, Lora, Published, Sharding, Stack, Stacking, Stored, StoredForm, Tensor, TensorId,
+    TensorKind,
+};
 
 impl Architecture {
     /// Adds an adapter to each linear module of the layers, and freezes all else but a scalar head.
@@ -17,9 +20,11 @@ impl Architecture {
     /// As [`adapt`](Self::adapt), for only those linear modules for which `is_target` holds.
     pub fn adapt_where(&mut self, lora: Lora, is_target: impl Fn(&Stored) -> bool) {
         assert!(self.lora.replace(lora).is_none(), "the model has adapters already");
-        for stored in Vec::from_iter(self.linear_modules().cloned()) {
-            if is_target(&stored) {
-                self.adapt_module(&stored, lora.rank);
+        let targets = Vec::from_iter(self.linear_modules().filter(|own| is_target(own)).cloned());
+        for (index, stored) in targets.iter().enumerate() {
+            self.adapt_module(stored, lora.rank);
+            if let Some(stack) = stored.form.stack {
+                self.publish_expert_adapter(stored, stack, targets.get(index + 1));
             }
         }
         let is_trained = |tensor: &Tensor| {
@@ -37,12 +42,49 @@ impl Architecture {
     /// that part also names a module without an adapter.
     pub fn target_modules(&self) -> BTreeSet<&str> {
         let (adapted, plain): (Vec<&Stored>, Vec<_>) =
-            self.linear_modules().partition(|own| self.tensors[own.tensors[0]].adapter.is_some());
+            self.linear_modules().partition(|own| self.is_adapted(own) && own.form.stack.is_none());
         let names = adapted.into_iter().map(|own| {
             let is_ambiguous = plain.iter().any(|other| other.is_named(own.short_name()));
             if is_ambiguous { own.module() } else { own.short_name() }
         });
         names.collect()
+    }
+
+    /// PEFT's `target_parameters` for the experts' adapters, shortened as [`target_modules`] are.
+    ///
+    /// [`target_modules`]: Self::target_modules
+    pub fn target_parameters(&self) -> BTreeSet<&str> {
+        let experts = self.linear_modules().filter(|own| own.form.stack.is_some());
+        let (adapted, plain): (Vec<&Stored>, Vec<_>) =
+            experts.partition(|own| self.is_adapted(own));
+        let names = adapted.into_iter().map(|own| {
+            let mut dots = own.name.rmatch_indices('.');
+            let short = &own.name[dots.nth(1).map_or(0, |(at, _)| at + 1)..];
+            if plain.iter().any(|other| other.is_named(short)) { &own.name } else { short }
+        });
+        names.collect()
+    }
+
+    fn is_adapted(&self, stored: &Stored) -> bool {
+        self.tensors[stored.tensors[0]].adapter.is_some()
+    }
+
+    /// Gives the last adapter, of the experts' `stored`, the form that it has in PEFT. That wraps the
+    /// experts' module once for each parameter, so the wrapper of the `next` target may be around ours.
+    fn publish_expert_adapter(&mut self, stored: &Stored, stack: Stack, next: Option<&Stored>) {
+        let module = stored.name.rsplit_once('.').unwrap_or_default().0;
+        let is_inner = next.is_some_and(|next| next.name.starts_with(&format!("{module}.")));
+        let wrapper = if is_inner { ".base_layer" } else { "" };
+        let experts = stack.experts;
+        let is_interleaved = stack.stacking == Stacking::Interleaved;
+        let stacking = if is_interleaved { Stacking::InterleavedLoraB } else { Stacking::LoraB };
+        let [.., a, b] = &mut self.stored_adapters[..] else { unreachable!("it has been added") };
+        b.shape = vec![b.shape[0] / experts, b.shape[1] * experts];
+        b.form.stack = Some(Stack { experts, stacking });
+        for (own, matrix) in [(a, "A"), (b, "B")] {
+            own.form.published =
+                Published::Renamed(format!("{module}{wrapper}.lora_{matrix}.weight"));
+        }
     }
 
     /// Adds one A for a stored weight, and a B for each of the modules that it fuses.
@@ -51,17 +93,18 @@ impl Architecture {
         let [a_name, b_name] = ["A", "B"].map(|matrix| format!("{module}.lora_{matrix}.weight"));
         let first = self.tensors[stored.tensors[0]].clone();
         let cols = first.cols;
+        let a_rows = rank * stored.form.stack.map_or(1, |stack| stack.experts);
         // The matrix on the side that the TP ranks divide is divided with it. Each rank has all of the
         // other, and computes a part of its gradient.
         let (a_sharding, b_sharding) = match first.sharding {
             Sharding::Rows(_) => (Sharding::ReplicatedWithPartialGradient, first.sharding),
             Sharding::Cols(_) => (first.sharding, Sharding::ReplicatedWithPartialGradient),
-            replicated => (replicated, replicated),
+            same => (same, same),
         };
         let a = self.add_adapter_tensor(Tensor {
             name: a_name.clone(),
             kind: TensorKind::LoraA,
-            rows: rank,
+            rows: a_rows,
             sharding: a_sharding,
             ..first
         });
@@ -79,10 +122,14 @@ impl Architecture {
             b_tensors.push(b);
         }
         let rows = b_tensors.iter().map(|b| self.tensors[*b].rows).sum();
-        self.stored_adapters.extend([
-            Stored { name: a_name, tensors: vec![a], transposed: false, shape: vec![rank, cols] },
-            Stored { name: b_name, tensors: b_tensors, transposed: false, shape: vec![rows, rank] },
-        ]);
+        let both = [(a_name, vec![a], [a_rows, cols]), (b_name, b_tensors, [rows, rank])];
+        self.stored_adapters.extend(both.map(|(name, tensors, shape)| Stored {
+            name,
+            tensors,
+            transposed: false,
+            shape: shape.into(),
+            form: StoredForm::default(),
+        }));
     }
 
     fn add_adapter_tensor(&mut self, tensor: Tensor) -> TensorId {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use rollgraph_error::Result;
 use rollgraph_graph::{Key, Kind, Level, Output, Role, Signature, Spread};
-use rollgraph_model::{Scores, score};
+use rollgraph_model::Scores;
 use rollgraph_runtime::{Context, Operator, Registry, Sequence, Setup};
 
-use crate::micro_batches;
+use crate::{micro_batches, routing};
 
 /// The most tokens whose scores a node caches: about 130 MB.
 const CACHED_TOKENS_MAX: usize = 16 << 20;
@@ -39,6 +39,7 @@ pub(crate) fn register(registry: &mut Registry) {
         Key::choice("measure", "What to compute for each token", &["logprob", "entropy"])
             .default("logprob"),
     )
+    .key(routing::replay_key())
     .output(Output::number(
         "ref_logprob",
         "Each token's `measure`, at the temperature at which its response was sampled",
@@ -104,7 +105,7 @@ impl Operator for Forward {
         let prompts = Vec::from_iter(0..new.len());
         let budget = micro_batches::fitting_forward(context)?;
         let batches = micro_batches::cut(mesh, &new, &prompts, budget, false);
-        let scores = score(mesh, context.weights()?, &micro_batches::for_model(&new, &batches))?;
+        let scores = routing::score(context, &new, &micro_batches::for_model(&new, &batches))?;
         let mut scored = (self.pick)(scores).into_iter();
         let mut all = Vec::new();
         for (sequence, known) in groups.iter().flatten().zip(known) {

@@ -256,6 +256,8 @@ fn continued(
                     sampled.model.clear();
                 }
                 sampled.version = earlier.version;
+                // The earlier tokens keep the routing that they were sampled with.
+                sampled.routes.extend(earlier.routes);
                 (earlier.logprobs, earlier.versions)
             }
             None => (vec![nan::NOT_SAMPLED; begun], vec![sampled.version; begun]),

@@ -20,6 +20,7 @@ mod nan;
 mod outputs;
 mod recontext;
 mod reduce;
+mod routing;
 mod rows;
 mod sampling;
 mod scan;

@@ -166,13 +166,14 @@ pub(crate) fn sequence(
     response: Response,
     text: String,
 ) -> Result<Sequence> {
-    let Response { ids, logprobs, versions, finished } = response;
+    let Response { ids, logprobs, versions, finished, routes } = response;
     let mut sequence = Sequence::new(prompt, ids, text);
     sequence.finished = finished;
     sequence.temperature = settings(args)?.temperature;
     let model = args.model("model")?.to_owned();
     let version = versions[0];
-    sequence.sampled = Some(Sampled { model, version, versions, logprobs });
+    let routes = Vec::from_iter(routes);
+    sequence.sampled = Some(Sampled { model, version, versions, logprobs, routes });
     Ok(sequence)
 }
 
@@ -244,8 +245,8 @@ pub(crate) fn advance(
     time_slice: Option<Duration>,
 ) -> Result<Advanced> {
     let mesh = policy.mesh;
-    // Under ZeRO 3, replicas all-gather each other's shards, so they must all stop together.
-    let time_slice = time_slice.filter(|_| mesh.layout.zero != 3);
+    // Replicas that meet within each pass must all stop together.
+    let time_slice = time_slice.filter(|_| !mesh.layout.is_lockstep());
     let started = Instant::now();
     let mut idle = true;
     while mesh.any_in_lockstep(work.is_unfinished())? {

@@ -151,6 +151,8 @@ DEVICE unsigned to_tf32(float x) { return isnan(x) ? 0x7fffe000u : (__float_as_u
 #include "quantized.cu"
 #include "rescaling.cu"
 #include "burst.cu"
+#include "experts.cu"
+#include "grouped_gemm.cu"
 #include "attention_common.cu"
 #include "recurrence.cu"
 #include "attention.cu"

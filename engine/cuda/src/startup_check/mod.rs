@@ -2,6 +2,7 @@
 
 mod attention;
 mod cases;
+mod experts;
 
 use rollgraph_device::{DType, Device, KernelShape};
 use rollgraph_error::{Result, warn};
@@ -17,6 +18,7 @@ const CASES: &[(FastKernel, &str, Case)] = &[
     (FastKernel::Rows, "rows", cases::rows),
     (FastKernel::Attention, "attention", attention::training),
     (FastKernel::DecodeAttention, "decode attention", attention::decode),
+    (FastKernel::GroupedGemm, "grouped GEMM", experts::grouped_gemms),
 ];
 
 /// The largest difference that rounding explains, as a share of the largest value of an output. In

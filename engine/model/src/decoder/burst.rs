@@ -9,7 +9,7 @@
 
 use std::collections::VecDeque;
 
-use rollgraph_device::{BurstModel, BurstRow, Bursts, PAGE_TOKENS, PageSpan};
+use rollgraph_device::{BurstModel, BurstOutputs, BurstRow, Bursts, PAGE_TOKENS, PageSpan};
 use rollgraph_error::Result;
 use rollgraph_shape::{Architecture, Op, Unit, even_share};
 
@@ -46,14 +46,17 @@ fn is_capturable(op: &Op) -> bool {
             | Op::SplitHeads { .. }
             | Op::SigmoidGate
             | Op::Attention(_)
+            | Op::Router(_)
+            | Op::Experts(_)
+            | Op::ScalarGate { .. }
     )
 }
 
-/// Whether a model can decode in bursts. Pipelines and ZeRO 3 need the host in every pass.
+/// Whether a model can decode in bursts. Pipelines, ZeRO 3 and expert parallelism need the host in every pass.
 pub(super) fn allows_bursts(mesh: &Mesh, architecture: &Architecture) -> bool {
     let ends = [Unit::Input, Unit::Output].map(|unit| architecture.block(unit));
     let mut nodes = architecture.layer_blocks().iter().chain(ends).flat_map(|block| block.nodes());
-    mesh.layout.pp == 1 && mesh.layout.zero < 3 && nodes.all(|node| is_capturable(&node.op))
+    mesh.layout.pp == 1 && !mesh.layout.is_lockstep() && nodes.all(|node| is_capturable(&node.op))
 }
 
 pub(super) struct Burst {
@@ -153,14 +156,19 @@ impl Decoder {
         let burst = self.burst.as_mut().filter(|burst| burst.in_flight > 0);
         let Some((burst, bursts)) = burst.zip(mesh.device.bursts()) else { return Ok(Vec::new()) };
         burst.in_flight -= 1;
-        let sampled = bursts.finish_pass(&mut self.burst_state)?;
+        let BurstOutputs { sampled, reported } = bursts.finish_pass(&mut self.burst_state)?;
+        let mut choices = reported.chunks((reported.len() / sampled.len()).max(1));
         for row in &mut burst.rows {
+            let choices = choices.next();
             let sequence = row.seq_id.and_then(|seq_id| self.sequences.get_mut(&seq_id));
             let Some(RunningSequence { response, cached: Some(cached), .. }) = sequence else {
                 row.seq_id = None;
                 continue;
             };
             row.advance(cached, &response.ids, &mut self.cache);
+            if let Some(choices) = choices.filter(|_| !mesh.device.is_meta()) {
+                self.routes.insert(cached.hash, choices);
+            }
         }
         let sampled_for = burst.rows.iter().map(|row| row.seq_id).collect();
         let (_, version) = burst.weights;
@@ -290,6 +298,10 @@ impl Decoder {
                 .iter()
                 .map(|rope| &rope.frequencies[..])
                 .collect(),
+            reported: match mesh.rank.tp {
+                0 => architecture.choices_per_token(mesh.layout, mesh.rank),
+                _ => 0,
+            },
         };
         bursts.load_burst(&mut self.burst_state, model, &on_device);
         self.cache.plan_burst(mesh, architecture, bursts, &on_device);

@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use rollgraph_device::{BurstState, PAGE_TOKENS, PageSpan, SamplingParams, mix};
+use rollgraph_device::{Buffer, BurstState, PAGE_TOKENS, PageSpan, SamplingParams, mix};
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Footprint, KvFootprint};
 
@@ -34,6 +34,7 @@ use crate::mesh::Mesh;
 use crate::policy::Policy;
 use crate::recurrent_state::{RecurrentState, StateLinks, StatePool};
 use crate::request::{Request, Response, Sampling};
+use crate::routes::RouteLog;
 
 /// The rollout engine of one replica: its waiting requests, its running sequences and their KV
 /// cache.
@@ -67,6 +68,7 @@ pub struct Decoder {
     allows_bursts: bool,
     burst: Option<Burst>,
     burst_state: BurstState,
+    routes: RouteLog,
 }
 
 type EndsTurn = dyn Fn(&[u32]) -> bool + Send;
@@ -219,6 +221,7 @@ impl Decoder {
             allows_bursts: burst::allows_bursts(mesh, architecture),
             burst: None,
             burst_state: None,
+            routes: RouteLog::default(),
         }
     }
 
@@ -308,7 +311,8 @@ impl Decoder {
         if let Some(cached) = sequence.cached {
             self.release(cached);
         }
-        sequence.response
+        let routes = self.routes.routes(&sequence.prompt, &sequence.response.ids);
+        Response { routes, ..sequence.response }
     }
 
     /// Whether further steps would sample anything, with no other call in between.
@@ -335,7 +339,8 @@ impl Decoder {
             let mut cached =
                 self.sequences.values().filter_map(|sequence| sequence.cached.as_ref());
             let is_fresh = cached.all(|cached| cached.prefix.version == version);
-            if let Some(logits) = policy.forward(&batch, &mut self.cache, is_fresh)? {
+            let (logits, routing) = policy.forward(&batch, &mut self.cache, is_fresh)?;
+            if let Some(logits) = logits {
                 top.compute(mesh, &logits)?;
                 sampled = mesh.device.sample(logits, &self.sampling_params(&sampled_for))?;
             }
@@ -346,6 +351,7 @@ impl Decoder {
                     .collect();
                 (0..mesh.layout.pp - 1).try_for_each(|to| mesh.pp.send(to, &words))?;
             }
+            self.record_routes(policy, &batch.hashes, routing.choices.as_deref())?;
             self.slots[slot].in_flight = (!batch.ids.is_empty()).then_some(InFlightPass {
                 version,
                 sampled_for,
@@ -367,6 +373,23 @@ impl Decoder {
             stopped.extend(self.process_outputs(mesh, (self.next_slot + later) % slots)?);
         }
         Ok(stopped)
+    }
+
+    /// Records the `choices` of experts in the rows of `hashes`, and forgets those of finished
+    /// sequences.
+    fn record_routes(
+        &mut self,
+        policy: &Policy,
+        hashes: &[PrefixHash],
+        choices: Option<&Buffer>,
+    ) -> Result<()> {
+        self.routes.record(policy.mesh, policy.weights.architecture(), hashes, choices)?;
+        let started =
+            self.sequences.values().map(|own| [&own.prompt, &own.response.ids[..]].concat());
+        let partial = self.slots.iter().filter_map(|slot| slot.partial.as_ref());
+        let others = self.prefix_cache.tokens().chain(partial.map(|own| own.prefilled().0));
+        self.routes.sweep(started.chain(others.map(<[u32]>::to_vec)));
+        Ok(())
     }
 
     fn sequence_mut(&mut self, seq_id: usize) -> &mut RunningSequence {

@@ -50,6 +50,11 @@ impl PrefixCache {
         self.entries.values().map(|entry| &entry.cached)
     }
 
+    /// The tokens of each entry.
+    pub(super) fn tokens(&self) -> impl Iterator<Item = &[u32]> {
+        self.entries.keys().map(|ids| &ids[..])
+    }
+
     fn oldest(&self) -> Option<Arc<[u32]>> {
         self.by_age.values().next().cloned()
     }

@@ -25,6 +25,7 @@ fn assert_agree(name: &str, sample: impl Fn(&Model, &Mesh, &Weights) -> Vec<Resp
         assert!(!expected.is_empty() && found.len() == expected.len());
         for (found, due) in found.iter().zip(&expected) {
             assert_eq!((&found.ids, found.finished), (&due.ids, due.finished), "{name}");
+            assert_eq!(found.routes, due.routes, "{name}");
             let mut pairs = found.logprobs.iter().zip(&due.logprobs);
             assert!(pairs.all(|(a, b)| (a - b).abs() < 1e-4 || a.is_nan() && b.is_nan()), "{name}");
         }
@@ -33,7 +34,7 @@ fn assert_agree(name: &str, sample: impl Fn(&Model, &Mesh, &Weights) -> Vec<Resp
 
 #[test]
 fn responses_that_stop_and_join_at_different_times_are_the_cpu_s() {
-    for name in ["gpt2", "gemma4", "qwen3_5"] {
+    for name in ["gpt2", "gemma4", "qwen3_5", "qwen3_moe"] {
         assert_agree(name, |model, mesh, weights| {
             let requests = requests(&[&model.ids[..5], &model.ids[3..12], &model.ids[..7]]);
             // A quarter of the tokens end a response, and until the fifth they are banned.

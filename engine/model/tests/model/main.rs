@@ -3,6 +3,7 @@
 
 mod bursts;
 mod chunks;
+mod experts;
 mod long_rope;
 mod multimodal;
 mod preemption;
@@ -23,13 +24,29 @@ use rollgraph_model::{
     accumulate_gradients, export, generate, score,
 };
 use rollgraph_pretrained::Pretrained;
-use rollgraph_shape::{Architecture, Purpose, Region, Stored, TensorKind};
+use rollgraph_shape::{Architecture, Purpose, Region, Stack, Stacking, Stored, TensorKind};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 const MODELS: &[&str] = &[
-    "llama", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "gpt2", "phi3", "olmo2",
-    "granite", "granite4", "gemma2", "gemma4", "qwen3_5",
+    "llama",
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "gemma3",
+    "gpt2",
+    "phi3",
+    "olmo2",
+    "granite",
+    "granite4",
+    "gemma2",
+    "gemma4",
+    "qwen3_5",
+    "qwen3_moe",
+    "granitemoe",
+    "gpt_oss",
 ];
 const UNCLIPPED: GradientScaling = GradientScaling { scale: 1.0, max_grad_norm: 0.0 };
 const PROMPT_TOKENS: usize = 37;
@@ -296,7 +313,15 @@ fn a_trained_model_reloads_alike_and_tied_embeddings_stay_one_tensor() {
         assert!(written.names().all(|name| written.shape(name) == original.shape(name)));
         let tied = matches!(
             model.name,
-            "llama" | "qwen2" | "smollm3" | "gemma3" | "gpt2" | "granite" | "gemma2" | "gemma4"
+            "llama"
+                | "qwen2"
+                | "smollm3"
+                | "gemma3"
+                | "gpt2"
+                | "granite"
+                | "granitemoe"
+                | "gemma2"
+                | "gemma4"
         );
         assert_eq!(written.shape("lm_head.weight").is_none(), tied, "{}", model.name);
     });
@@ -453,6 +478,20 @@ fn load(mesh: &Mesh, config: &Value, files: &Pretrained) -> Weights {
 /// Our `tensors` in the order of a checkpoint's one.
 fn as_stored(stored: &Stored, tensors: &[Vec<f64>]) -> Vec<f64> {
     let values: Vec<f64> = stored.tensors.iter().flat_map(|at| tensors[*at].clone()).collect();
+    if let Some(Stack { experts, stacking }) = stored.form.stack {
+        let parts = stored.tensors.len();
+        let each = values.len() / (parts * experts);
+        let outputs = stored.shape[stored.shape.len() - 1] / parts;
+        let from = |at: usize| {
+            let [expert, at] = [at / (parts * each), at % (parts * each)];
+            let (part, at) = match stacking {
+                Stacking::Rows => (at / each, at % each),
+                _ => (at % parts, at / parts % outputs * (each / outputs) + at / parts / outputs),
+            };
+            values[(part * experts + expert) * each + at]
+        };
+        return (0..values.len()).map(from).collect();
+    }
     match stored.shape[..] {
         [rows, cols] if stored.transposed => {
             (0..values.len()).map(|at| values[at % cols * rows + at / cols]).collect()

@@ -6,7 +6,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use rollgraph_numerics::DType;
 use rollgraph_shape::ACTIVATION_CACHE_SHARE;
 
-use crate::{Backend, ModelCopy, Plan, Work};
+use crate::{Backend, DeviceDefaults, ModelCopy, Plan, Work};
 
 /// What a process needs besides its tensors: code, tokenizers, data and the system's own.
 const RESERVE_BYTES: usize = 400_000_000;
@@ -28,8 +28,8 @@ impl Plan {
         (budget as f64 * self.budget_share(copy, self.async_policy.stream)) as usize
     }
 
-    /// What the head of `copy` takes for a moment: a chunk of logits, what ZeRO gathers, and
-    /// what a GPU dequantises.
+    /// What the head of `copy` takes for a moment: a chunk of logits, what ZeRO gathers, what
+    /// experts work in, and what a GPU dequantises.
     pub(crate) fn head_bytes(&self, copy: usize, logits_at_once: usize) -> usize {
         let ModelCopy { architecture, device_mesh, .. } = &self.copies[copy];
         let dequantized = match self.backend {
@@ -39,14 +39,27 @@ impl Plan {
                 architecture.dequantized_bytes(device_mesh.layout, dtype)
             }
         };
-        logits_at_once * self.operand_bytes() + self.gathered_bytes(copy) + dequantized
+        logits_at_once * self.operand_bytes()
+            + self.gathered_bytes(copy)
+            + self.expert_bytes(copy)
+            + dequantized
+    }
+
+    /// What the experts of `copy` take for a moment, in a pass of the default size.
+    fn expert_bytes(&self, copy: usize) -> usize {
+        let copy = &self.copies[copy];
+        let defaults =
+            if self.backend == Backend::Cpu { DeviceDefaults::CPU } else { DeviceDefaults::GPU };
+        let dtype = if self.backend.copies_to_bf16() { DType::Bf16 } else { DType::F32 };
+        let layout = copy.device_mesh.layout;
+        copy.architecture.expert_round_bytes(layout, defaults.micro_batch_tokens, dtype)
     }
 
     /// The most that ZeRO gathers of `copy` at once: an FSDP unit's gradient, and under stage 3 its
     /// weights.
     pub(crate) fn gathered_bytes(&self, copy: usize) -> usize {
         let layout = self.copies[copy].device_mesh.layout;
-        let unit = self.copies[copy].architecture.largest_unit_weights(layout.tp);
+        let unit = self.copies[copy].architecture.largest_unit_weights(layout);
         let gradient =
             if layout.zero >= 2 && self.is_optimized(copy) { size_of::<f32>() } else { 0 };
         unit * (gradient + if layout.zero == 3 { self.operand_bytes() } else { 0 })
@@ -135,7 +148,7 @@ impl Plan {
             // A GPU decodes by CUDA graph, whose passes all compute in the same memory.
             && self.backend == Backend::Cpu
             && self.async_policy.max_staleness == 0
-            // Under ZeRO 3 the replicas would have to agree on every micro-batch.
-            && to.device_mesh.layout.zero < 3
+            // Replicas in lockstep would have to agree on every micro-batch.
+            && !to.device_mesh.layout.is_lockstep()
     }
 }

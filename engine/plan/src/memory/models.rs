@@ -90,14 +90,18 @@ impl Plan {
             | TensorKind::Bias
             | TensorKind::Recurrence
             | TensorKind::Constant => false,
-            TensorKind::Linear | TensorKind::Head | TensorKind::LoraA | TensorKind::LoraB => true,
+            TensorKind::Linear
+            | TensorKind::Router
+            | TensorKind::Head
+            | TensorKind::LoraA
+            | TensorKind::LoraB => true,
         };
         // Under ZeRO 3 only the gathered weights get a bf16 copy, for as long as they live.
         let keeps_bf16 = self.backend.copies_to_bf16() && layout.zero < 3;
         for (at, tensor) in copy.architecture.tensors().iter().enumerate() {
             let Some(region) = copy.architecture.region(tensor, layout, rank) else { continue };
             let [moment, gradient, held] =
-                [1, 2, 3].map(|stage| layout.zero_share(stage, &region, rank.dp));
+                [1, 2, 3].map(|stage| layout.zero_share(stage, tensor, &region, rank.dp));
             if self.weight_owner(index, at, device).is_some() {
                 continue;
             }

@@ -11,7 +11,7 @@ use super::{Assignment, DEFAULT, nearest_layout};
 use crate::{DeviceMesh, Placement};
 
 const VERSION: usize = 1;
-const NODE_KEYS: [&str; 7] = ["group", "dp", "tp", "pp", "zero", "recompute", "offload"];
+const NODE_KEYS: [&str; 8] = ["group", "dp", "tp", "pp", "ep", "zero", "recompute", "offload"];
 
 type TomlValue<'a> = Spanned<DeValue<'a>>;
 
@@ -83,10 +83,11 @@ impl Placement {
         for (name, Assignment { device_mesh, recompute, offload, .. }) in &self.nodes {
             let name = quoted(name);
             let group = quoted(&device_mesh.group);
-            let Layout { dp, tp, pp, zero } = device_mesh.layout;
+            let Layout { dp, tp, pp, ep, zero } = device_mesh.layout;
+            let ep = if ep > 1 { format!("ep = {ep}, ") } else { String::new() };
             let _ = writeln!(
                 text,
-                "{name} = {{ group = {group}, dp = {dp}, tp = {tp}, pp = {pp}, zero = {zero}, \
+                "{name} = {{ group = {group}, dp = {dp}, tp = {tp}, pp = {pp}, {ep}zero = {zero}, \
                  recompute = {recompute}, offload = {offload} }}"
             );
         }
@@ -196,6 +197,14 @@ impl PlacementReader<'_> {
                 .error(entry, format!("{ranks}, but group `{group}` has {size} devices"))
                 .hint(nearest_layout(size, tp, pp)));
         }
+        let ep = count("ep")?.unwrap_or(1);
+        if ep == 0 || !dp.is_multiple_of(ep) {
+            return Err(self
+                .error(entry, format!("`ep = {ep}` does not divide the {dp} replicas of `dp`"))
+                .hint(
+                    "`ep` splits the experts among that many replicas, and takes no more devices",
+                ));
+        }
         let zero = match count("zero")?.unwrap_or(0) {
             zero @ 0..=3 => zero as u8,
             _ => return Err(self.error(entry, "`zero` must be 0, 1, 2 or 3")),
@@ -204,7 +213,7 @@ impl PlacementReader<'_> {
             device_mesh: DeviceMesh {
                 group: group.into(),
                 devices: devices.clone(),
-                layout: Layout { dp, tp, pp, zero },
+                layout: Layout { dp, tp, pp, ep, zero },
             },
             recompute: flag("recompute")?,
             offload: flag("offload")?,

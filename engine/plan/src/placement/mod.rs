@@ -68,7 +68,7 @@ impl DeviceMesh {
 
     /// Whether every device holds the same weights in both meshes.
     pub(crate) fn holds_same_weights(&self, other: &Self) -> bool {
-        let held = |Layout { dp, tp, pp, zero }| (dp, tp, pp, zero == 3);
+        let held = |Layout { dp, tp, pp, ep, zero }| (dp, tp, pp, ep, zero == 3);
         self.devices == other.devices && held(self.layout) == held(other.layout)
     }
 }
@@ -149,6 +149,20 @@ impl Placement {
 pub fn fit(model: &str, architecture: &Architecture, layout: Layout) -> Result<()> {
     let tp_max = architecture.tp_max();
     let pp_max = architecture.layers();
+    let experts = architecture.routing().map(|routing| routing.experts);
+    let Layout { ep, tp, .. } = layout;
+    match experts {
+        None if ep > 1 => {
+            return Err(Error::input(format!("`{model}` has no experts for `ep = {ep}` to split"))
+                .hint("leave `ep` out of this node's entry"));
+        }
+        Some(experts) if ep * tp > experts => {
+            let cause =
+                format!("`{model}` has {experts} experts, too few for `ep = {ep}, tp = {tp}`");
+            return Err(Error::input(cause).hint("both split the experts: lower either"));
+        }
+        _ => {}
+    }
     let problem = if layout.tp > tp_max {
         let heads = architecture.num_kv_heads();
         format!("has {heads} key-value heads, too few for `tp = {}`", layout.tp)

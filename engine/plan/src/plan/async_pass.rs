@@ -102,8 +102,8 @@ impl Plan {
         let node = &self.nodes[*index];
         let checked = &node.checked;
         let layout = node.device_mesh.layout;
-        // From these ZeRO stages on, replicas join in collectives within every pass.
-        let replicas_meet = layout.zero >= if checked.trains { 2 } else { 3 };
+        // From these ZeRO stages on, and where they share experts, replicas meet within every pass.
+        let replicas_meet = layout.is_lockstep() || checked.trains && layout.zero >= 2;
         if !checked.streams || replicas_meet || checked.control.repeat.is_some() {
             return None;
         }

@@ -180,7 +180,8 @@ impl Plan {
     pub fn to_json(&self) -> Value {
         let mesh_json = |DeviceMesh { group, devices, layout }: &DeviceMesh| {
             json!({"group": group, "devices": devices,
-                "dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "zero": layout.zero})
+                "dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "ep": layout.ep,
+                "zero": layout.zero})
         };
         let tasks = self.tasks.iter().map(|task| match task.work {
             Work::Reshard(copy) => json!({

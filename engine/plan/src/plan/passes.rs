@@ -78,12 +78,19 @@ impl Plan {
         {
             return Err(Error::unknown("node", name, names).at(&entry.place));
         }
+        let has_experts = self.architectures.values().any(|model| model.routing().is_some());
         for PlacedNode { checked, device_mesh, recompute, offload, .. } in &mut self.nodes {
             let entry = placement.assignment(checked.written_name());
             device_mesh.clone_from(&entry.device_mesh);
             if checked.spread == Spread::Whole {
                 device_mesh.devices.truncate(1);
                 device_mesh.layout = Layout::SINGLE;
+            }
+            // A default entry's `ep` is for those of the nodes whose model has experts.
+            let is_named = placement.nodes.iter().any(|(name, _)| name == checked.written_name());
+            let model = checked.model.as_ref().map(|model| &self.architectures[model]);
+            if has_experts && !is_named && model.is_none_or(|model| model.routing().is_none()) {
+                device_mesh.layout.ep = 1;
             }
             // With one replica, or with no optimizer, the lower ZeRO stages have nothing to split.
             if device_mesh.layout.dp == 1 || !checked.optimizes && device_mesh.layout.zero < 3 {

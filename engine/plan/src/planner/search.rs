@@ -192,6 +192,7 @@ impl Planner {
         let (tp_max, pp_max) = architecture.map_or((1, 1), |model| {
             (model.tp_max().min(self.hardware.devices_per_node), model.layers().min(32))
         });
+        let experts = architecture.and_then(Architecture::routing).map_or(1, |own| own.experts);
         let trains = node.checked.optimizes;
         let model = node.checked.model.as_ref();
         let frozen = model.is_some()
@@ -216,10 +217,11 @@ impl Planner {
                     (true, false, true) => &[0, 3],
                     _ => &[0],
                 };
-                for (zero, recompute) in
-                    zeros.iter().flat_map(|zero| switch(trains).map(|on| (*zero, on)))
+                let layouts = divisors(dp, (experts / tp).max(1))
+                    .flat_map(|ep| zeros.iter().map(move |&zero| Layout { dp, tp, pp, ep, zero }));
+                for (layout, recompute) in
+                    layouts.flat_map(|layout| switch(trains).map(move |on| (layout, on)))
                 {
-                    let layout = Layout { dp, tp, pp, zero };
                     choices.extend(switch(trains || frozen).map(|offload| NodeChoice {
                         devices: devices.clone(),
                         layout,
@@ -332,7 +334,7 @@ impl Search<'_> {
         let theirs = &self.space[other].1[picks[other]];
         let own = &choices[picks[node]];
         let kind = rng.u8(..6);
-        let degrees = |choice: &NodeChoice| (choice.layout.tp, choice.layout.pp);
+        let degrees = |choice: &NodeChoice| (choice.layout.tp, choice.layout.pp, choice.layout.ep);
         let switches = |choice: &NodeChoice| (choice.layout.zero, choice.recompute, choice.offload);
         let alike = |choice: &NodeChoice| match kind {
             0 => choice.devices == own.devices && degrees(choice) == degrees(own),

@@ -13,8 +13,8 @@ const FREE_SHARE_WANTED: f64 = 0.25;
 /// Offloading costs every step much more, so it starts only where the models would leave less than
 /// this share.
 const FREE_SHARE_BEFORE_OFFLOAD: f64 = 0.1;
-/// Tensor parallelism needs the fast links of one machine.
-const TP_MAX: usize = 8;
+/// Tensor and expert parallelism need the fast links of one machine.
+const FAST_RANKS_MAX: usize = 8;
 
 /// How far the models are divided, from the cheapest in time to the smallest in memory.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -22,14 +22,16 @@ enum ShardingLevel {
     Whole,
     Optimizer,
     Gradients,
+    Experts,
     FrozenWeights,
     AllWeights,
 }
 
-const LEVELS: [ShardingLevel; 5] = [
+const LEVELS: [ShardingLevel; 6] = [
     ShardingLevel::Whole,
     ShardingLevel::Optimizer,
     ShardingLevel::Gradients,
+    ShardingLevel::Experts,
     ShardingLevel::FrozenWeights,
     ShardingLevel::AllWeights,
 ];
@@ -105,13 +107,22 @@ impl Planner {
                 .is_some_and(|model| plan.weight_writers(model).next().is_some());
             let mut entry = preset.assignment(name).clone();
             let layout = &mut entry.device_mesh.layout;
+            if let Some(routing) = architecture.routing()
+                && sharding.level >= ShardingLevel::Experts
+            {
+                layout.ep = largest_divisor(layout.dp, routing.experts.min(FAST_RANKS_MAX));
+            }
             match sharding.level {
                 _ if matches!(load.activity, Activity::Sample { .. }) => {
                     *layout = sampler_layout(architecture, layout.dp, sharding.sampler_ranks);
                 }
                 _ if layout.dp == 1 => {}
                 ShardingLevel::Optimizer if checked.optimizes => layout.zero = 1,
-                ShardingLevel::Gradients | ShardingLevel::FrozenWeights if checked.optimizes => {
+                ShardingLevel::Gradients
+                | ShardingLevel::Experts
+                | ShardingLevel::FrozenWeights
+                    if checked.optimizes =>
+                {
                     layout.zero = 2
                 }
                 ShardingLevel::FrozenWeights if !is_trained => layout.zero = 3,
@@ -133,10 +144,11 @@ impl Planner {
 
 /// The layout of `devices` that spreads a replica over the most of them, up to `ranks`.
 fn sampler_layout(architecture: &Architecture, devices: usize, ranks: usize) -> Layout {
-    let divisor = |of: usize, most: usize| {
-        (1..=most).rev().find(|part| of.is_multiple_of(*part)).unwrap_or(1)
-    };
-    let tp = divisor(devices, ranks.min(architecture.tp_max()).min(TP_MAX));
-    let pp = divisor(devices / tp, (ranks / tp).min(architecture.layers()));
-    Layout { dp: devices / tp / pp, tp, pp, zero: 0 }
+    let tp = largest_divisor(devices, ranks.min(architecture.tp_max()).min(FAST_RANKS_MAX));
+    let pp = largest_divisor(devices / tp, (ranks / tp).min(architecture.layers()));
+    Layout { dp: devices / tp / pp, tp, pp, ..Layout::SINGLE }
+}
+
+fn largest_divisor(of: usize, most: usize) -> usize {
+    (1..=most).rev().find(|part| of.is_multiple_of(*part)).unwrap_or(1)
 }

@@ -1,5 +1,7 @@
 //! Applies a PEFT adapter to the weights of its base model, as they are read.
 
+mod experts;
+
 use std::ops::Range;
 use std::path::Path;
 
@@ -7,11 +9,12 @@ use regex::Regex;
 use rollgraph_error::{Error, Result};
 use serde_json::Value;
 
+use self::experts::{ExpertRows, check_target_parameters, wraps_experts};
 use super::{AdaptedTensor, StoredTensor, WeightsReader};
 
 const PREFIX: &str = "base_model.model.";
 /// Options of PEFT's `LoraConfig` under which an adapter is not a plain LoRA update of the weight.
-const UNSUPPORTED: [&str; 10] = [
+const UNSUPPORTED: [&str; 9] = [
     "use_dora",
     "use_qalora",
     "use_bdlora",
@@ -20,7 +23,6 @@ const UNSUPPORTED: [&str; 10] = [
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
-    "target_parameters",
     "trainable_token_indices",
 ];
 /// Initialisations that leave the base model's weights as they are.
@@ -36,6 +38,8 @@ pub(super) struct LoraDelta {
     pub(super) scale: f32,
     /// The tensor has a row for each input, as embeddings and GPT-2's linear layers do.
     is_transposed: bool,
+    /// For an adapter of experts, A is `[expert][rank][input]` and B is `[output][rank][expert]`.
+    experts: Option<ExpertRows>,
 }
 
 /// Refuses an `adapter_config.json` that asks for more than plain LoRA.
@@ -50,7 +54,7 @@ pub(crate) fn check_adapter_config(config: &Value) -> Result<()> {
         _ if config["peft_type"] != "LORA" => "peft_type",
         Some(key) => key,
         None if start.is_some_and(|start| !PLAIN_STARTS.contains(&&*start)) => "init_lora_weights",
-        None => return Ok(()),
+        None => return check_target_parameters(config),
     };
     Err(unsupported(format!("`{key}` = {} in adapter_config.json", config[key])))
 }
@@ -90,6 +94,10 @@ impl WeightsReader {
             }
         }
         for (module, a, b, is_embedding) in lora_matrices {
+            if wraps_experts(module) {
+                self.adapt_experts(config, module, [a, b])?;
+                continue;
+            }
             let name = self.own_name(&format!("{module}.weight"));
             let tensor = name.and_then(|name| self.tensors.get_mut(&name));
             let is_conv1d = ["c_attn", "c_proj", "c_fc"].iter().any(|own| module.ends_with(own));
@@ -106,7 +114,13 @@ impl WeightsReader {
                     .hint("check `base_model_name_or_path` in adapter_config.json")
             })?;
             let scale = scale(config, module, a.shape[0])?;
-            tensor.deltas.push(LoraDelta { a: a.clone(), b: b.clone(), scale, is_transposed });
+            tensor.deltas.push(LoraDelta {
+                a: a.clone(),
+                b: b.clone(),
+                scale,
+                is_transposed,
+                experts: None,
+            });
         }
         Ok(())
     }
@@ -117,14 +131,41 @@ impl WeightsReader {
         delta: &LoraDelta,
         rows: Range<usize>,
         cols: Range<usize>,
+        mut out: &mut [f32],
+    ) -> Result<()> {
+        let Some(experts) = delta.experts else {
+            return self.add_one_delta(delta, 0, rows, cols, out);
+        };
+        for (expert, rows) in experts.split(rows) {
+            let out = out.split_off_mut(..rows.len() * cols.len()).expect("each row has a place");
+            self.add_one_delta(delta, expert, rows, cols.clone(), out)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a rectangle of the update of one `expert`, which is 0 for any other module, to `out`.
+    fn add_one_delta(
+        &self,
+        delta: &LoraDelta,
+        expert: usize,
+        rows: Range<usize>,
+        cols: Range<usize>,
         out: &mut [f32],
     ) -> Result<()> {
-        let rank = delta.a.shape[0];
+        let experts = delta.experts.map_or(1, |own| own.experts);
+        let rank = delta.a.shape[0] / experts;
         let (outputs, inputs) = if delta.is_transposed { (&cols, &rows) } else { (&rows, &cols) };
         let mut a = vec![0.0; rank * inputs.len()];
-        let mut b = vec![0.0; outputs.len() * rank];
-        self.read_stored("lora_A", &delta.a, 0..rank, inputs.clone(), &mut a)?;
-        self.read_stored("lora_B", &delta.b, outputs.clone(), 0..rank, &mut b)?;
+        let mut b = vec![0.0; outputs.len() * rank * experts];
+        self.read_stored(
+            "lora_A",
+            &delta.a,
+            expert * rank..(expert + 1) * rank,
+            inputs.clone(),
+            &mut a,
+        )?;
+        self.read_stored("lora_B", &delta.b, outputs.clone(), 0..rank * experts, &mut b)?;
+        let b = Vec::from_iter(b.into_iter().skip(expert).step_by(experts));
         let (left, right) = match delta.is_transposed {
             true => (transposed(&a, inputs.len()), transposed(&b, rank)),
             false => (b, a),

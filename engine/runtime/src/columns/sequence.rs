@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rollgraph_model::Routes;
 use serde::{Deserialize, Serialize};
 
 use crate::columns::prompt::Prompt;
@@ -113,6 +114,9 @@ pub struct Sampled {
     pub versions: Vec<u64>,
     /// Each token's rollout log-prob, or NaN for a token that the model did not sample.
     pub logprobs: Vec<f32>,
+    /// In a mixture of experts, the experts that the tokens went to, for routing replay.
+    #[serde(default)]
+    pub routes: Vec<Arc<Routes>>,
 }
 
 /// A stretch of an episode's tokens.

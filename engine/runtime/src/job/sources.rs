@@ -35,8 +35,9 @@ impl Job {
             }
             let weights = files.weights()?;
             let stored = copy.architecture.stored().iter();
-            let used: BTreeSet<String> =
-                stored.filter_map(|own| weights.own_name(&own.name)).collect();
+            let names =
+                stored.flat_map(|own| own.names().map(str::to_owned).chain(own.expert_names()));
+            let used: BTreeSet<String> = names.filter_map(|name| weights.own_name(&name)).collect();
             let is_spare = |tensor: &str| {
                 files.carries(tensor) || SPARE_TENSORS.iter().any(|end| tensor.ends_with(end))
             };

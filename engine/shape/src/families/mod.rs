@@ -6,9 +6,11 @@ mod gemma2;
 mod gemma3;
 mod gemma4;
 mod gpt2;
+mod gpt_oss;
 mod granite4;
 mod keys;
 mod llama;
+mod moe;
 mod olmo2;
 mod phi3;
 mod qwen3_5;
@@ -43,6 +45,9 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "gemma2", tied: true, build: gemma2::gemma2 },
     Family { model_type: "gemma3_text", tied: true, build: gemma3::gemma3 },
     Family { model_type: "gemma4_text", tied: true, build: gemma4::gemma4 },
+    Family { model_type: "qwen3_moe", tied: false, build: moe::qwen3_moe },
+    Family { model_type: "granitemoe", tied: false, build: moe::granite_moe },
+    Family { model_type: "gpt_oss", tied: false, build: gpt_oss::gpt_oss },
     Family { model_type: "gpt2", tied: true, build: gpt2::gpt2 },
 ];
 
@@ -96,6 +101,11 @@ impl Architecture {
         if long.any(|long| Some(long.original_positions) != switch) {
             let hint = "all layers need the same `original_max_position_embeddings`";
             return Err(text.unsupported("rope_parameters").hint(hint));
+        }
+        if switch.is_some() && architecture.routing().is_some() {
+            return Err(Error::input(
+                "`longrope` in config.json is not supported in a mixture of experts",
+            ));
         }
         if Multimodal::of(config.0).is_some() {
             architecture.nest_names();
@@ -194,6 +204,10 @@ mod tests {
             (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
             (json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
             (json!({"num_key_value_heads": 3}), "`num_key_value_heads`"),
+            (json!({"model_type": "qwen3_moe", "num_experts": 4}), "`num_experts_per_tok`"),
+            (json!({"model_type": "qwen3_moe", "mlp_only_layers": 1}), "`mlp_only_layers`"),
+            (json!({"model_type": "granitemoe", "num_local_experts": 5000}), "`num_local_experts`"),
+            (json!({"model_type": "gpt_oss", "experts_per_token": 2}), "`experts_per_token`"),
             (json!({"hidden_size": 0}), "`hidden_size`"),
             (json!({"num_hidden_layers": 1_000_000}), "`num_hidden_layers`"),
             (json!({"architectures": ["LlamaForSequenceClassification"]}), "causal language model"),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rollgraph_error::{Error, Result};
 use rollgraph_graph::{Key, Kind, Level, Output, Signature};
+use rollgraph_model::Routes;
 use rollgraph_model::mix;
 use rollgraph_plan::Forecast;
 use rollgraph_runtime::{Context, Operator, Prompt, Registry, Sampled, Sequence, Turn};
@@ -217,6 +218,8 @@ struct SavedSample {
     /// The sampling model's name, its weight version at the first token and at each token, and the
     /// rollout log-probs.
     sampled: Option<(String, u64, Vec<u64>, Vec<u32>)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    routes: Vec<Arc<Routes>>,
     turns: Vec<Turn>,
 }
 
@@ -233,7 +236,8 @@ impl SavedRow {
             {
                 row.prompts.push(Prompt::clone(&prompt));
             }
-            let sampled = sampled.map(|Sampled { model, version, versions, logprobs }| {
+            let routes = sampled.as_ref().map_or(Vec::new(), |sampled| sampled.routes.clone());
+            let sampled = sampled.map(|Sampled { model, version, versions, logprobs, .. }| {
                 (model, version, versions, logprobs.into_iter().map(f32::to_bits).collect())
             });
             let prompt = row.prompts.len() - 1;
@@ -248,6 +252,7 @@ impl SavedRow {
                 finished,
                 temperature,
                 sampled,
+                routes,
                 turns,
             });
         }
@@ -263,7 +268,7 @@ impl SavedRow {
             sequence.temperature = f32::from_bits(sample.temperature);
             sequence.sampled = sample.sampled.map(|(model, version, versions, logprobs)| {
                 let logprobs = logprobs.into_iter().map(f32::from_bits).collect();
-                Sampled { model, version, versions, logprobs }
+                Sampled { model, version, versions, logprobs, routes: sample.routes }
             });
             Some(StoredSample { sequence, value: f64::from_bits(sample.value), step: sample.step })
         };

@@ -1,10 +1,10 @@
 //! How far the trained model is from the rollout policy: staleness, and the gap in log-probs.
 
 use rollgraph_error::Result;
-use rollgraph_model::{Scores, score};
+use rollgraph_model::Scores;
 use rollgraph_runtime::{Context, Sequence};
 
-use crate::micro_batches;
+use crate::{micro_batches, routing};
 
 /// The gap of a step that has no spot check. The metric is then logged with no value.
 const NOT_CHECKED: f64 = f64::NAN;
@@ -82,6 +82,6 @@ pub(super) fn spot_check<'a>(
     let groups = [vec![sequence.clone()]];
     let batches = [vec![(0, 0..1)]];
     let inputs = micro_batches::for_model(&groups, &batches);
-    let scores = score(context.mesh(), context.weights()?, &inputs)?;
+    let scores = routing::score(context, &groups, &inputs)?;
     Ok(logprob_gap([sequence].into_iter(), &scores, policy))
 }

@@ -10,10 +10,13 @@ mod schedule;
 mod signature;
 mod terms;
 
+use std::cell::Cell;
+
 use rollgraph_error::{Error, Result, warn};
 use rollgraph_graph::{KeyKind, Level, Signature};
 use rollgraph_model::{
-    AdamW, GradientScaling, RowCounts, Scores, accumulate_gradients, mix, score,
+    AdamW, AuxLoss, GradientScaling, RouterLoad, RouterTraining, RowCounts, Scores,
+    accumulate_routed_gradients, mix,
 };
 use rollgraph_runtime::{Context, Operator, Registry, Sequence, Setup, Table};
 use serde_json::Value;
@@ -23,9 +26,9 @@ use self::loss::{MiniBatchLoss, Objective};
 use self::schedule::Schedule;
 use self::terms::{FINISHED, LEARNED, START_LOGPROB};
 use crate::micro_batches::{self, Pick};
-use crate::nan;
 use crate::outputs::OutputLayout;
 use crate::source::shuffled;
+use crate::{nan, routing};
 
 /// Updates in a row that may be skipped for a gradient that is not finite.
 const SKIPS_MAX: u64 = 3;
@@ -66,6 +69,8 @@ struct Update {
     frozen: Vec<bool>,
     skipped_in_a_row: u64,
     streamed: StreamedSums,
+    /// The load on the experts since the last optimizer step.
+    load: Cell<RouterLoad>,
 }
 
 /// This replica's sums over the chunks of a streamed step that have arrived so far.
@@ -91,6 +96,7 @@ impl Update {
         if let Some(lr) = args.expr("lr")?.constant() {
             check_lr(lr).map_err(|error| error.at(args.place("lr")))?;
         }
+        routing::check_aux_loss(setup)?;
         let frozen = setup.architecture()?.frozen_by(args.text("trainable")?);
         Ok(Self {
             objective: Objective::new(args, OutputLayout::new(setup)?)?,
@@ -98,6 +104,7 @@ impl Update {
             frozen: frozen.map_err(|error| error.at(args.place("trainable")))?,
             skipped_in_a_row: 0,
             streamed: StreamedSums::default(),
+            load: Cell::default(),
         })
     }
 
@@ -156,11 +163,24 @@ impl Update {
         let mut gaps = Vec::new();
         let mut sample_logs = Vec::new();
 
+        let sequences = micro_batches::for_model(groups, &batches);
+        let replay = routing::replay(context, prompts.iter().flat_map(|prompt| &groups[*prompt]))?;
+        let coefficient = args.number(routing::AUX_LOSS_COEF)?;
+        let mut aux_loss = None;
+        if coefficient > 0.0 {
+            aux_loss =
+                AuxLoss::measure(mesh, context.weights()?, &replay, &sequences, coefficient)?;
+        }
+        if let Some(AuxLoss { value, .. }) = aux_loss {
+            context.log("router/aux_loss", [value]);
+            loss.value += if mesh.rank.dp == 0 { coefficient * value } else { 0.0 };
+        }
+        let mut routers = RouterTraining { replay, aux_loss, load: self.load.take() };
+
         let training = context.training()?;
         training.optimizer.freeze(training.weights.architecture(), &self.frozen);
-        let sequences = micro_batches::for_model(groups, &batches);
         let RowCounts { reused, total: rows } =
-            accumulate_gradients(training, &sequences, |index, scores| {
+            accumulate_routed_gradients(training, &mut routers, &sequences, |index, scores| {
                 entropies.extend(scores.entropy.iter().map(|entropy| f64::from(*entropy)));
                 let inputs: Vec<_> = micro_batches::picked(groups, &batches[index]).collect();
                 if is_first_update {
@@ -171,6 +191,7 @@ impl Update {
                 gradient
             })?;
 
+        self.load.set(routers.load);
         for (index, columns) in sample_logs {
             for (name, values) in columns {
                 let samples = batches[index].iter().flat_map(|(prompt, samples)| {
@@ -218,6 +239,7 @@ impl Update {
         context.log_ratio("loss", loss * scale, f64::from(mesh.rank.dp == 0));
         context.log("grad_norm", [norm]);
         context.log("lr", [settings.lr]);
+        routing::log_load(context, self.load.take())?;
         self.note_skip(context, norm)
     }
 
@@ -351,7 +373,7 @@ fn score_all(context: &Context, groups: &[Vec<Sequence>], whole: bool) -> Result
     let mesh = context.mesh();
     let budget = micro_batches::fitting_forward(context)?;
     let batches = micro_batches::cut(mesh, groups, &Vec::from_iter(0..groups.len()), budget, whole);
-    score(mesh, context.weights()?, &micro_batches::for_model(groups, &batches))
+    routing::score(context, groups, &micro_batches::for_model(groups, &batches))
 }
 
 fn check_lr(lr: f64) -> Result<f64> {

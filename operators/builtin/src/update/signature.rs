@@ -3,7 +3,7 @@
 use rollgraph_graph::{Key, Kind, Level, Role, Signature, Spread};
 
 use super::{loss, schedule};
-use crate::micro_batches;
+use crate::{micro_batches, routing};
 
 /// The signature of an `update` whose loss may have these `terms`.
 pub(super) fn signature(terms: Vec<Signature>) -> Signature {
@@ -22,7 +22,8 @@ pub(super) fn signature(terms: Vec<Signature>) -> Signature {
         .streams(|args| {
             let once = |key| args.integer(key) == Ok(1);
             let is_whole = once("mini_batches") && args.integer("mini_batch_size") == Ok(0);
-            once("epochs") && is_whole && loss::has_one_denominator(args)
+            let has_aux_loss = args.number(routing::AUX_LOSS_COEF) != Ok(0.0);
+            once("epochs") && is_whole && !has_aux_loss && loss::has_one_denominator(args)
         })
         .key(Key::model("model", "The model to train", &[Role::Actor, Role::Critic, Role::Reward]))
         .key(Key::column("sequences", "The responses to train on", Kind::Sequences))
@@ -57,5 +58,7 @@ pub(super) fn signature(terms: Vec<Signature>) -> Signature {
             "Mini-batches in each epoch; each is one optimizer step, on some of the prompts",
         ))
         .key(Key::integer("mini_batch_size", size).default(0))
+        .key(routing::replay_key())
+        .key(routing::aux_loss_key())
         .key(micro_batches::key())
 }

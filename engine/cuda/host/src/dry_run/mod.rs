@@ -149,8 +149,8 @@ impl DryRunState {
         self.counts.downloaded_bytes += bytes.len();
         let has_sampled = std::mem::take(&mut self.has_sampled);
         let pass = self.counts.decode_passes as u64;
-        // Anything larger is a tensor on its way to be offloaded or saved.
-        if bytes.len() <= 1 << 20 {
+        // Anything else that is larger is a tensor on its way to be offloaded or saved.
+        if has_sampled || bytes.len() <= 1 << 20 {
             for (index, word) in (0..).zip(bytes.as_chunks_mut().0) {
                 let value = match (has_sampled, index % 3) {
                     (true, 0) => (1 + mix(pass, index) % TOKEN_MAX) as f32,

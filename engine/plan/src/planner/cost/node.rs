@@ -105,9 +105,9 @@ fn add_resident_memory(cost: &mut Cost, model: &ShardedModel, node: &PlacedNode)
     let value_bytes = model.hardware.value_bytes();
     let layout = model.layout;
     let trains = node.checked.optimizes;
-    let split = |stage: u8| if layout.zero >= stage { layout.dp as f64 } else { 1.0 };
     let mut moved: f64 = 0.0;
     for stage in 0..layout.pp {
+        let split = |zero: u8| if layout.zero >= zero { model.zero_ranks(stage) } else { 1.0 };
         let weights = model.weights(stage) * model.weight_bytes(stage);
         let trained = model.trained(stage);
         let moments = trained * model.moment_share * value_bytes.optimizer / split(1);
@@ -128,9 +128,9 @@ fn add_resident_memory(cost: &mut Cost, model: &ShardedModel, node: &PlacedNode)
             if layout.zero == 3 { value_bytes.weight + value_bytes.bf16_copy } else { 0.0 }
                 + if layout.zero >= 2 && trains { value_bytes.gradient } else { 0.0 };
         let slack = if model.hardware.shared.is_some() { BUFFER_SLACK } else { 1.0 };
+        let briefly = model.dequantized_bytes() + model.expert_bytes();
         for bytes in [&mut cost.working_bytes[stage], &mut cost.least_bytes[stage]] {
-            *bytes =
-                (*bytes + gathered * model.largest_unit(stage) + model.dequantized_bytes()) * slack;
+            *bytes = (*bytes + gathered * model.largest_unit(stage) + briefly) * slack;
         }
     }
     if node.offload {

@@ -5,8 +5,8 @@ use rollgraph_shape::{
     Architecture, Footprint, Head, LayerCost, Layout, Rank, Region, Tokens, Unit, even_share,
 };
 
-use crate::DeviceMesh;
 use crate::planner::hardware::{Hardware, Link, interpolate};
+use crate::{DeviceDefaults, DeviceMesh};
 
 /// TP ranks all-reduce after every block, so each waits for the slowest. This is the slowdown.
 const TP_STRAGGLER_SLOWDOWN: f64 = 1.05;
@@ -57,8 +57,9 @@ pub(crate) struct ShardedModel<'a> {
     pub(crate) moment_share: f64,
     /// The TP rank's share of the model's heads, which is above 1 / tp if they divide unevenly.
     pub(crate) share: f64,
-    pub(crate) dp_link: Link,
+    dp_link: Link,
     tp_link: Link,
+    ep_link: Link,
     pp_link: Link,
 }
 
@@ -78,7 +79,9 @@ impl<'a> ShardedModel<'a> {
         let mut packed_bytes = [0.0; 3];
         let mut moments = 0.0;
         for tensor in architecture.tensors() {
-            let whole = Region { rows: 0..tensor.rows, cols: 0..tensor.cols };
+            // Experts count as a rank holds them, against the rest.
+            let rows = tensor.rows / layout.replica_stride(tensor);
+            let whole = Region { rows: 0..rows, cols: 0..tensor.cols };
             let units = match tensor.unit {
                 Unit::Layer(_) => 0..1,
                 Unit::Input => 1..2 + usize::from(architecture.is_tied(tensor)),
@@ -102,8 +105,8 @@ impl<'a> ShardedModel<'a> {
             architecture,
             hardware,
             layout,
-            layer: architecture.layer_cost(layout.tp),
-            input_weights: architecture.unit_weights(Unit::Input, layout.tp) as f64,
+            layer: architecture.layer_cost(layout),
+            input_weights: architecture.unit_weights(Unit::Input, layout) as f64,
             head_weights: head.tp_region(layout.tp, 0).len() as f64,
             footprint: Footprint::new(architecture, layout),
             trained_shares: [0, 1, 2].map(|unit| trained[unit] / all[unit]),
@@ -113,6 +116,7 @@ impl<'a> ShardedModel<'a> {
             share: even_share(kv_heads, layout.tp, 0).len() as f64 / kv_heads as f64,
             tp_link: tp_links.max_by(|a, b| a.byte.total_cmp(&b.byte)).unwrap_or_default(),
             dp_link: hardware.link((0..layout.dp).map(|dp| device(Rank { dp, ..first }))),
+            ep_link: hardware.link((0..layout.ep).map(|dp| device(Rank { dp, ..first }))),
             pp_link: hardware.link((0..layout.pp).map(|pp| device(Rank { pp, ..first }))),
         }
     }
@@ -135,7 +139,7 @@ impl<'a> ShardedModel<'a> {
     pub(crate) fn weight_bytes(&self, stage: usize) -> f64 {
         let value_bytes = self.hardware.value_bytes();
         if self.layout.zero == 3 {
-            return self.stored_bytes(stage) / self.layout.dp as f64;
+            return self.stored_bytes(stage) / self.zero_ranks(stage);
         }
         let head = if self.is_last(stage) { self.head_weights } else { 0.0 };
         let [in_layers, _, in_head] = self.packed_shares.map(|share| 1.0 - share);
@@ -198,6 +202,58 @@ impl<'a> ShardedModel<'a> {
         }
     }
 
+    /// Seconds for a layer's experts, if each replica brings `rows` tokens of `stream_bytes` and the
+    /// routers choose evenly.
+    fn experts_seconds(&self, rows: f64, direction: Direction, stream_bytes: f64) -> f64 {
+        let Some(routing) = self.architecture.routing().filter(|_| rows > 0.0) else { return 0.0 };
+        let ep = self.layout.ep;
+        let tokens = rows * ep as f64;
+        let chance = routing.top_k as f64 / routing.experts as f64;
+        let busy_share = 1.0 - (1.0 - chance).powf(tokens);
+        let slots = tokens * chance / busy_share;
+        let seconds = |direction| self.gemm_seconds(slots, direction, self.trained_shares[0]);
+        // The backward pass computes the gate and up projections again, and also gathers a gradient.
+        let (per_weight, collectives) = match direction {
+            Direction::Forward => (seconds(direction), 2.0),
+            Direction::Backward => {
+                (seconds(direction) + seconds(Direction::Forward) * 2.0 / 3.0, 3.0)
+            }
+        };
+        let exchange = self.ep_link.collective_seconds(stream_bytes * ep as f64, ep);
+        self.layer.expert_weights * busy_share * per_weight
+            + self.layer.expert_layers * collectives * exchange
+    }
+
+    /// The bytes that the experts take for a moment, in a pass of the default size.
+    pub(crate) fn expert_bytes(&self) -> f64 {
+        let is_cpu = self.hardware.shared.is_some();
+        let defaults = if is_cpu { DeviceDefaults::CPU } else { DeviceDefaults::GPU };
+        let dtype = if !is_cpu && self.hardware.gpu.bf16 { DType::Bf16 } else { DType::F32 };
+        self.architecture.expert_round_bytes(self.layout, defaults.micro_batch_tokens, dtype) as f64
+    }
+
+    /// The share of the parameters of a rank of `stage` that are experts'.
+    pub(crate) fn expert_share(&self, stage: usize) -> f64 {
+        self.layers(stage) * self.layer.expert_weights / self.weights(stage)
+    }
+
+    /// What ZeRO divides the parameters of a rank of `stage` by. Fewer replicas hold the same experts.
+    pub(crate) fn zero_ranks(&self, stage: usize) -> f64 {
+        self.layout.dp as f64 / (1.0 + self.expert_share(stage) * (self.layout.ep - 1) as f64)
+    }
+
+    /// Seconds for a collective on `bytes` that are spread like the parameters of a rank of `stage`,
+    /// among the replicas that hold the same.
+    pub(crate) fn replicas_seconds(&self, stage: usize, bytes: f64) -> f64 {
+        let Layout { dp, ep, .. } = self.layout;
+        if ep == 1 {
+            return self.dp_link.collective_seconds(bytes, dp);
+        }
+        let of_experts = bytes * self.expert_share(stage);
+        self.dp_link.collective_seconds(bytes - of_experts, dp)
+            + self.dp_link.collective_seconds(of_experts, dp / ep)
+    }
+
     /// The most parameters that ZeRO gathers at once on `stage`.
     pub(crate) fn largest_unit(&self, stage: usize) -> f64 {
         let input = if stage == 0 { self.input_weights } else { 0.0 };
@@ -249,9 +305,10 @@ impl<'a> ShardedModel<'a> {
         let backward = usize::from(direction == Direction::Backward);
         let (q, kv) = self.attention_widths();
         let stream_bytes = batch.rows * self.architecture.hidden as f64 * value_bytes.activation;
-        let layer = self.layer.weights
-            * (self.gemm_seconds(batch.rows, direction, self.trained_shares[0])
-                + self.dequantize_seconds())
+        let layer = (self.layer.weights - self.layer.expert_weights)
+            * self.gemm_seconds(batch.rows, direction, self.trained_shares[0])
+            + self.experts_seconds(batch.rows, direction, stream_bytes)
+            + self.layer.weights * self.dequantize_seconds()
             + batch.rows * self.saved_width() * rates.activation[backward]
             + batch.pairs * q * rates.attention[backward]
             + batch.cached * (kv * rates.cache_read + q * rates.attention[0])
@@ -274,9 +331,9 @@ impl<'a> ShardedModel<'a> {
         let zero = match sharded_bytes > 0.0 {
             true => {
                 self.layers(stage)
-                    * self.dp_link.collective_seconds(
+                    * self.replicas_seconds(
+                        stage,
                         sharded_bytes * self.weights(stage) / self.layers(stage),
-                        layout.dp,
                     )
             }
             false => 0.0,

@@ -178,16 +178,15 @@ impl ReplicaCost<'_> {
         for stage in self.stages() {
             let parameters = model.trained(stage);
             let hidden = model.architecture.hidden as f64;
-            let exchange =
-                |width: f64| model.dp_link.collective_seconds(parameters * width, layout.dp);
+            let exchange = |width: f64| model.replicas_seconds(stage, parameters * width);
             let (exchanges, updated) = match layout.zero {
                 0 => (2.0 * exchange(value_bytes.gradient), parameters),
                 1 => (
                     exchange(value_bytes.gradient) + exchange(value_bytes.weight),
-                    parameters / layout.dp as f64,
+                    parameters / model.zero_ranks(stage),
                 ),
-                2 => (exchange(value_bytes.weight), parameters / layout.dp as f64),
-                _ => (0.0, parameters / layout.dp as f64),
+                2 => (exchange(value_bytes.weight), parameters / model.zero_ranks(stage)),
+                _ => (0.0, parameters / model.zero_ranks(stage)),
             };
             let seconds = exchanges + updated * model.hardware.rates.optimizer;
             longest = longest.max(seconds);

@@ -32,7 +32,8 @@ pub(crate) fn reshard_cost(
         };
     let zero_part =
         |layout: Layout, dp: usize| if layout.zero == 3 { (layout.dp, dp) } else { (1, 0) };
-    let weight_bytes = hardware.value_bytes().weight / zero_part(to.layout, 0).0 as f64;
+    let zero_ranks = if to.layout.zero == 3 { model.zero_ranks(0) } else { 1.0 };
+    let weight_bytes = hardware.value_bytes().weight / zero_ranks;
     let num_kv_heads = architecture.num_kv_heads();
     let mut owned = Vec::new();
     let mut most = 0.0f64;
@@ -42,13 +43,21 @@ pub(crate) fn reshard_cost(
         let needed = model.trained(rank.pp) * weight_bytes;
         let with_copies = model.weight_bytes(rank.pp) / weight_bytes;
         let held = rank_at_source[*device].map_or(0.0, |there| {
+            let heads = covered(num_kv_heads, (to.layout.tp, rank.tp), (from.layout.tp, there.tp));
+            let experts = architecture.routing().map_or(heads, |routing| {
+                let own = to.layout.experts_of(routing.experts, rank);
+                let theirs = from.layout.experts_of(routing.experts, there);
+                own.end.min(theirs.end).saturating_sub(own.start.max(theirs.start)) as f64
+                    / own.len() as f64
+            });
             covered(architecture.layers(), (to.layout.pp, rank.pp), (from.layout.pp, there.pp))
-                * covered(num_kv_heads, (to.layout.tp, rank.tp), (from.layout.tp, there.tp))
+                * (heads + (experts - heads) * model.expert_share(rank.pp))
                 * covered(1 << 20, zero_part(to.layout, rank.dp), zero_part(from.layout, there.dp))
         });
         let missing = needed * (1.0 - held);
         // Whole tensors are used in place; a tensor that is only partly here is copied.
-        let by_layers = from.layout.tp <= to.layout.tp && from.layout.zero < 3;
+        let by_layers =
+            from.layout.tp <= to.layout.tp && from.layout.ep == 1 && from.layout.zero < 3;
         owned.push(with_copies * if by_layers || held == 1.0 { missing } else { needed });
         most = most.max(missing);
         total += missing;
