@@ -142,6 +142,7 @@ QWEN3_5_VISION: dict[str, Any] = {
 EP = ((2, "dp = 2, ep = 2"), (4, "tp = 2, ep = 2, zero = 1"), (4, "ep = 2, zero = 3"))
 QWEN3_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
 EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 9}
+QWEN3_5_MOE = QWEN3_5 | QWEN3_MOE | {"shared_expert_intermediate_size": 13}
 
 FAMILIES: dict[str, Family] = {
     "phi3": Family("phi3", {"sliding_window": 20, **longrope(2, 256, partial_rotary_factor=0.7)}),
@@ -186,6 +187,14 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_text": Family(
         "qwen3_5_text", QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}
     ),
+    "qwen3_5_moe": Family(
+        "qwen3_5_moe",
+        QWEN3_5_MOE,
+        EP,
+        outer={"vision_config": QWEN3_5_VISION},
+        auto=AutoModelForImageTextToText,
+    ),
+    "qwen3_5_moe_text": Family("qwen3_5_moe_text", QWEN3_5_MOE, EP[:1]),
     "qwen3_moe": Family("qwen3_moe", {**QWEN3_MOE, "head_dim": 10, "mlp_only_layers": [1]}, EP),
     "granitemoe": Family(
         "granitemoe",

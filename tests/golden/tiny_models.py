@@ -157,7 +157,7 @@ def save(name: str, auto: Any, config: Any, tokenizer: Any, dtype: torch.dtype) 
             elif key.endswith("A_log"):
                 # Some heads forget within a token or two, and others remember a whole prompt.
                 parameter.copy_(torch.linspace(-5.0, 1.0, len(parameter)))
-            elif name == "qwen3_5" and key.endswith("layernorm.weight"):
+            elif name.startswith("qwen3_5") and key.endswith("layernorm.weight"):
                 # One is added to these. Larger inputs bend the loss too much for finite differences.
                 parameter.normal_(-0.3, 0.2)
             elif parameter.dim() == 1:
@@ -166,7 +166,12 @@ def save(name: str, auto: Any, config: Any, tokenizer: Any, dtype: torch.dtype) 
                 parameter.normal_(0.0, 0.25)
     if name in FROM_TABLE:
         randomize(name, model)
-    model.to(dtype).save_pretrained(folder, max_shard_size="30KB" if name == "llama3" else "1GB")
+    model.to(dtype).save_pretrained(
+        folder,
+        max_shard_size="30KB" if name == "llama3" else "1GB",
+        # This family's published checkpoints keep the experts stacked.
+        save_original_format=name != "qwen3_5_moe",
+    )
     tokenizer.save_pretrained(folder)
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return auto.from_pretrained(folder, dtype=torch.float32, **plain).eval()
@@ -331,6 +336,15 @@ def main() -> None:
     causal("qwen3", rotary("qwen3", head_dim=16), chat, bf16)
     qwen3_5 = rotary("qwen3_5_text", **QWEN3_5, num_hidden_layers=4)
     causal("qwen3_5", qwen3_5, chat, bf16)
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6}
+    qwen3_5_moe = rotary(
+        "qwen3_5_moe_text",
+        **QWEN3_5,
+        **experts,
+        shared_expert_intermediate_size=10,
+        layer_types=["linear_attention", "full_attention"],
+    )
+    causal("qwen3_5_moe", qwen3_5_moe, chat, bf16)
     # Its fourth layer has a window and no rotary embeddings. That pattern, the rotary base, the
     # epsilon, the KV heads and the longest sequence are the defaults, since a test drops those keys.
     smollm3 = rotary(

@@ -21,7 +21,8 @@ impl Pretrained {
         }
         hasher.update(self.config().to_string().as_bytes());
         let is_parameter = |name: &&str| {
-            name.ends_with(".weight") || name.ends_with(".bias") || name.contains(".experts.")
+            [".weight", ".bias", ".A_log", ".dt_bias"].iter().any(|end| name.ends_with(end))
+                || name.contains(".experts.")
         };
         let mut names: Vec<&str> = weights.names().filter(is_parameter).collect();
         names.sort_unstable();

@@ -44,6 +44,7 @@ const MODELS: &[&str] = &[
     "gemma2",
     "gemma4",
     "qwen3_5",
+    "qwen3_5_moe",
     "qwen3_moe",
     "granitemoe",
     "gpt_oss",

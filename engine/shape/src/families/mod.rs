@@ -37,6 +37,7 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "qwen2", tied: false, build: llama::qwen2 },
     Family { model_type: "qwen3", tied: false, build: llama::qwen3 },
     Family { model_type: "qwen3_5_text", tied: false, build: qwen3_5::qwen3_5 },
+    Family { model_type: "qwen3_5_moe_text", tied: false, build: qwen3_5::qwen3_5_moe },
     Family { model_type: "smollm3", tied: true, build: llama::smollm3 },
     Family { model_type: "phi3", tied: false, build: phi3::phi3 },
     Family { model_type: "olmo2", tied: false, build: olmo2::olmo2 },
@@ -217,6 +218,14 @@ mod tests {
                 "`use_bidi",
             ),
             (json!({"model_type": "gemma3_text", "layer_types": ["chunked"]}), "`layer_types`"),
+            (
+                json!({"model_type": "qwen3_5_moe_text", "norm_topk_prob": false}),
+                "`norm_topk_prob`",
+            ),
+            (
+                json!({"model_type": "qwen3_5_moe_text", "mlp_only_layers": [0]}),
+                "`mlp_only_layers`",
+            ),
             (json!({"model_type": "qwen3_5"}), "`text_config`"),
             (json!({"model_type": "qwen3_5", "text_config": {"model_type": "llama"}}), "\"llama\""),
             (

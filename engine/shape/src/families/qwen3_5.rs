@@ -1,4 +1,5 @@
 //! Qwen3.5's language model: mostly Gated DeltaNet layers, and some of attention with an output gate.
+//! The sparse model has experts in every layer, beside a shared expert under a sigmoid gate.
 
 use rollgraph_error::Result;
 use rollgraph_numerics::{Activation, DeltaHeads, NormKind};
@@ -9,10 +10,13 @@ use crate::architecture::Architecture;
 use crate::block::ValueId;
 use crate::builder::{BlockBuilder, GatedDeltaNet, Linear, Mlp, ModelBuilder, Sizes};
 use crate::config::Config;
+use crate::experts::ExpertNames;
 use crate::head::Head;
 use crate::op::{Attention, Norm};
 use crate::rope::RopeDefaults;
 
+const SHARED_EXPERT: [&str; 3] =
+    ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj"];
 /// Far above any real model's sizes, and low enough that a state's does not overflow.
 const DELTA_SIZE_MAX: usize = 4096;
 const TAPS_MAX: usize = 64;
@@ -26,6 +30,24 @@ struct Defaults {
 pub(super) fn qwen3_5(config: Config, head: Head) -> Result<Architecture> {
     let mlp = swiglu(config.size_or("intermediate_size", 12_288)?);
     build(config, head, Defaults { hidden: 4096, kv_heads: 4 }, |b, h| b.gated_mlp(h, MLP, mlp))
+}
+
+pub(super) fn qwen3_5_moe(config: Config, head: Head) -> Result<Architecture> {
+    if !config.flag("norm_topk_prob", true)? {
+        return Err(config.unsupported("norm_topk_prob"));
+    }
+    if config.size_or("decoder_sparse_step", 1)? != 1 {
+        return Err(config.unsupported("decoder_sparse_step"));
+    }
+    let moe = config.moe(config.size_or("moe_intermediate_size", 512)?, [256, 8])?;
+    let mlp = swiglu(config.size_or("shared_expert_intermediate_size", 512)?);
+    build(config, head, Defaults { hidden: 2048, kv_heads: 2 }, |b, h| {
+        let routing = b.router(h, "mlp.gate", moe);
+        let routed = b.experts(h, routing, "mlp.experts", ExpertNames::Fused, moe);
+        let shared = b.gated_mlp(h, SHARED_EXPERT, mlp);
+        let shared = b.scalar_gate(h, shared, "mlp.shared_expert_gate");
+        b.add(routed, shared)
+    })
 }
 
 fn swiglu(width: usize) -> Mlp {
