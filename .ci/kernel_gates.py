@@ -155,8 +155,10 @@ def register_limit(kernel: Kernel, module: Module) -> int:
         return GENERAL_REGISTERS
     if kernel.name.endswith("backward"):
         is_light = module.head_dim <= 64 and module.kind == "plain"
+    elif kernel.name == "flash_decode":
+        is_light = module.head_dim <= 128
     else:
-        is_light = module.head_dim <= (128 if module.kind == "fast" else 64)
+        is_light = module.head_dim <= 64 and kernel.name in PLAIN
     return THREE_BLOCKS if is_light else TWO_BLOCKS
 
 

@@ -134,7 +134,7 @@ KERNEL(attend_queries_backward, BACKWARD_THREADS, struct Heads heads; const stru
   load(dy, KEPT, a.x.dy, query_rows(heads, tile.row), (int)tile.first, (int)tile.count);
   struct Visible visible = visible_keys(heads, a.positions, tile, SLICE_ROW);
   struct QueryStats stats[2];
-  load_stats(stats, heads, a.x, tile);
+  load_stats(stats, heads, a.x, tile, SLICE_ROW);
   int first = (int)tile.first_key, end = (int)tile.end_key;
   float dq[SLICE_STRIPS_MAX][4] = {{0.0f}};
 
@@ -152,7 +152,7 @@ KERNEL(attend_queries_backward, BACKWARD_THREADS, struct Heads heads; const stru
     kept_score_gradients(heads, scores, d, STREAMED_STRIPS, visible, turn, stats);
     add_weighted(dq, d, k);
   }
-  store_query_gradients(heads, a.dq, tile, dq);
+  store_query_gradients(heads, a.dq, tile, SLICE_ROW, dq);
 }
 
 // Keeps keys and values, and streams queries that see them: of their own segment, and of the

@@ -1,6 +1,6 @@
 // What the plain and the fast attention kernels share: causal attention over a tree of sequences.
 //
-// A block keeps a tile of rows in shared memory, 16 for each warp, and streams past it the rows that
+// A block keeps a tile of rows in shared memory, 16 or 32 for each warp, and streams past it the rows that
 // they meet, a turn at a time. Scores exist only in registers, in strips of 8 columns as `mma` leaves
 // them. `blockIdx.y` is the key and value head; its queries count as consecutive rows, token by
 // token, so they all share one reading of the keys.
@@ -131,8 +131,8 @@ DEVICE int row_of(int e) { return LANE / 4 + 8 * (e / 2); }
 
 DEVICE int col_of(int strip, int e) { return 8 * strip + 2 * (LANE % 4) + e % 2; }
 
-// The streamed rows `first .. end` that each of a lane's two kept rows meets.
-struct Visible { int first[2], end[2]; };
+// Each of a lane's two kept rows meets `count` streamed rows, up to the `last`.
+struct Visible { int last[2], count[2]; };
 
 DEVICE int position_in_tile(struct Heads heads, const i64* positions, struct Tile tile, int row) {
   int i = (int)tile.first + lesser(row, (int)tile.count - 1);
@@ -149,9 +149,8 @@ DEVICE int end_of_keys(struct Heads heads, const i64* positions, struct Tile til
 DEVICE struct Visible visible_keys(struct Heads heads, const i64* positions, struct Tile tile, int warp_row) {
   struct Visible visible;
   UNROLL for (int half = 0; half < 2; half++) {
-    int end = position_in_tile(heads, positions, tile, warp_row + row_of(2 * half)) + 1;
-    visible.first[half] = greater((int)tile.first_key, end - (int)heads.window);
-    visible.end[half] = lesser((int)tile.end_key, end);
+    visible.last[half] = position_in_tile(heads, positions, tile, warp_row + row_of(2 * half));
+    visible.count[half] = (int)heads.window;
   }
   return visible;
 }
@@ -161,9 +160,9 @@ DEVICE struct Visible visible_queries(struct Heads heads, struct Span readers, i
   struct Visible visible;
   UNROLL for (int half = 0; half < 2; half++) {
     int first = position + row_of(2 * half) - (int)readers.position;
-    int end = first + lesser((int)heads.window, (int)readers.tokens - first);
-    visible.first[half] = greater(first, 0) * (int)heads.group;
-    visible.end[half] = greater(end, 0) * (int)heads.group;
+    int tokens = greater(0, lesser((int)heads.window, (int)readers.tokens - first));
+    visible.last[half] = (first + tokens) * (int)heads.group - 1;
+    visible.count[half] = tokens * (int)heads.group;
   }
   return visible;
 }
@@ -182,10 +181,11 @@ DEVICE void to_logits(struct Heads heads, float scores[][4], float gradients[][4
   } else {
     EACH_IN_STRIPS(n, e, strips) scores[n][e] = __fmul_rn(scores[n][e], heads.scale * LOG2_E);
   }
-  if (first < greater(visible.first[0], visible.first[1]) || first + 8 * strips > lesser(visible.end[0], visible.end[1])) {
+  int ahead[2] = {visible.last[0] - first, visible.last[1] - first};
+  if (lesser(ahead[0], ahead[1]) < 8 * strips - 1 || ahead[0] >= visible.count[0] || ahead[1] >= visible.count[1]) {
     EACH_IN_STRIPS(n, e, strips) {
-      int at = first + col_of(n, e);
-      if (at < visible.first[e / 2] || at >= visible.end[e / 2]) scores[n][e] = MINUS_INFINITY;
+      // A row after the last is at a negative distance, which wraps.
+      if ((unsigned)(ahead[e / 2] - col_of(n, e)) >= (unsigned)visible.count[e / 2]) scores[n][e] = MINUS_INFINITY;
     }
   }
 }
@@ -268,10 +268,10 @@ DEVICE void store_outputs(struct Heads heads, struct Forward x, struct Tile tile
   store_sums(x.out, 0, rows, first, end, first_col, sums, strips, factors);
 }
 
-// The statistics of a lane's two queries in a tile.
-DEVICE void load_stats(struct QueryStats stats[2], struct Heads heads, struct Backward x, struct Tile tile) {
+// The statistics of a lane's two queries in a tile, in the warp whose first is `warp_row`.
+DEVICE void load_stats(struct QueryStats stats[2], struct Heads heads, struct Backward x, struct Tile tile, int warp_row) {
   UNROLL for (int half = 0; half < 2; half++) {
-    int i = (int)tile.first + lesser(SLICE_ROW + row_of(2 * half), (int)tile.count - 1);
+    int i = (int)tile.first + lesser(warp_row + row_of(2 * half), (int)tile.count - 1);
     stats[half] = x.stats[index_of(query_rows(heads, tile.row), i)];
   }
 }
@@ -295,9 +295,9 @@ DEVICE void streamed_score_gradients(struct Heads heads, float scores[][4], floa
   }
 }
 
-DEVICE void store_query_gradients(struct Heads heads, void* to, struct Tile tile, float dq[][4]) {
+DEVICE void store_query_gradients(struct Heads heads, void* to, struct Tile tile, int warp_row, float dq[][4]) {
   float scale[2] = {heads.scale, heads.scale};
-  int first = (int)tile.first + SLICE_ROW, end = (int)(tile.first + tile.count);
+  int first = (int)tile.first + warp_row, end = (int)(tile.first + tile.count);
   store_sums(to, 0, query_rows(heads, tile.row), first, end, SLICE_COL, dq, SLICE_STRIPS, scale);
 }
 

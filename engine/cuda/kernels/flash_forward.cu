@@ -1,52 +1,75 @@
-// The fast forward kernels. A block keeps up to 64 queries, and streams 64 keys in a turn.
+// The fast forward kernels. A block has four warps, and streams 64 keys in a turn.
 
-#define FLASH_ROWS 64
-#define FLASH_FORWARD_THREADS RESIDENT(FLASH_THREADS, DIM <= 128 ? 3 : 2)
+#define FLASH_THREADS 128
+#define FLASH_STREAMED 64
+#define FLASH_PITCH (FLASH_DIM + 8)
 // Without gradients, a warp has registers for the sums of a whole head.
-#define HEAD_STRIPS_MAX 32
 #define HEAD_STRIPS (DIM / 8)
 
-// Streams a tile's keys from position `turn` on. A warp takes the queries from `warp_row` on, and `strips`
-// of each turn's keys from `warp_key` on. The values arrive during the scores, and the next keys during
-// the sums.
+// What a warp takes: `bands` of a tile's `queries` from `row` on, and `strips` of each turn's keys from
+// `key` on. If the tile `is_part`, its queries may see keys after its own.
+struct WarpShare { int queries, row, bands, key, strips, is_part; };
+
+// Streams a tile's keys from position `turn` on. The values arrive during the scores, and the next keys
+// during the sums.
 DEVICE void stream_pages(struct Heads heads, struct Forward x, struct Tile tile, const struct Span* span, int turn,
-                         int warp_row, int warp_key, int strips, struct OnlineSoftmax* softmax, float sums[][4]) {
-  bf16 *q = (bf16*)shared, *k = q + FLASH_ROWS * FLASH_PITCH, *v = k + FLASH_ROWS * FLASH_PITCH;
+                         struct WarpShare own, struct OnlineSoftmax softmax[], float sums[][HEAD_STRIPS_MAX][4]) {
+  struct SharedTile k = {(bf16*)shared, FLASH_STREAMED, FLASH_PITCH, FLASH_THREADS};
+  struct SharedTile v = from_row(k, FLASH_STREAMED), q = from_row(v, FLASH_STREAMED);
+  q.capacity = own.queries;
   struct KeySource keys = in_pages(heads, x.start, 0), values = in_pages(heads, x.start, 1);
   int first = (int)tile.first_key, end = end_of_keys(heads, x.positions, tile), count = (int)tile.count;
   if (first >= end) return;
-  // Warps that divide the keys all take the first 16 queries.
-  fetch_rows(q, strips == SCORE_STRIPS_MAX ? FLASH_ROWS : 16, x.q, query_rows(heads, tile.row), (int)tile.first, count);
-  fetch_turn(k, FLASH_ROWS, keys, span, turn, first, end);
-  struct Visible visible = visible_keys(heads, x.positions, tile, warp_row);
-
-  for (; turn < end; turn += FLASH_ROWS) {
-    int is_busy = warp_row < count && turn + warp_key < end;
-    float scores[SCORE_STRIPS_MAX][4] = {{0.0f}};
-    await_tiles();
-    span = fetch_turn(v, FLASH_ROWS, values, span, turn, first, end);
-    if (is_busy) flash_dots(scores, strips, q + warp_row * FLASH_PITCH, k + warp_key * FLASH_PITCH);
-    await_tiles();
-    if (turn + FLASH_ROWS < end) fetch_turn(k, FLASH_ROWS, keys, span, turn + FLASH_ROWS, first, end);
-    if (!is_busy) continue;
-    to_logits(heads, scores, 0, strips, visible, turn + warp_key);
-    to_weights(softmax, scores, strips, sums, HEAD_STRIPS);
-    flash_add_weighted(sums, HEAD_STRIPS, 0, scores, strips, v + warp_key * FLASH_PITCH);
+  fetch_rows(q, x.q, query_rows(heads, tile.row), (int)tile.first, count);
+  fetch_turn(k, keys, span, turn, first, end);
+  struct Visible visible[BANDS_MAX];
+  EACH_BAND(band, own.bands) visible[band] = visible_keys(heads, x.positions, tile, own.row + 16 * band);
+  UNROLL for (int half = 0; half < 2 * own.is_part; half++) {
+    int beyond = greater(0, visible[0].last[half] + 1 - end);
+    visible[0].last[half] -= beyond;
+    visible[0].count[half] = greater(0, visible[0].count[half] - beyond);
   }
+
+  for (; turn < end; turn += FLASH_STREAMED) {
+    int is_busy = own.row < count && turn + own.key < end;
+    struct PackedWeights weights = {{{{0}}}};
+    await_tiles();
+    span = fetch_turn(v, values, span, turn, first, end);
+    if (is_busy) {
+      float scores[BANDS_MAX][SCORE_STRIPS_MAX][4] = {{{0.0f}}};
+      flash_dots(scores, own.bands, own.strips, from_row(q, own.row), from_row(k, own.key));
+      EACH_BAND(band, own.bands) {
+        to_logits(heads, scores[band], 0, own.strips, visible[band], turn + own.key);
+        to_weights(&softmax[band], scores[band], own.strips, sums[band], HEAD_STRIPS);
+      }
+      weights = packed(scores, own.bands, own.strips);
+    }
+    await_tiles();
+    if (turn + FLASH_STREAMED < end) fetch_turn(k, keys, span, turn + FLASH_STREAMED, first, end);
+    if (is_busy) flash_add_weighted(sums, own.bands, HEAD_STRIPS, 0, weights, own.strips, from_row(v, own.key));
+  }
+}
+
+DEVICE struct Tile forward_tile(struct Forward x) {
+  const struct Tile* tiles = x.tables->tiles;
+  ASSUME_GLOBAL(tiles);
+  return tiles[blockIdx.x];
 }
 
 // Attends from a tile of queries to all their keys. Turns start at multiples of 64, wherever the pages
 // start, so a query's result has the same bits in any batch.
-KERNEL(flash_forward, FLASH_FORWARD_THREADS, struct Heads heads; struct Forward x;) {
-  struct ForwardTables tables = *a.x.tables;
-  ASSUME_GLOBAL(tables.tiles);
-  ASSUME_GLOBAL(tables.spans);
-  struct Tile tile = tables.tiles[blockIdx.x];
-  struct OnlineSoftmax softmax = NOTHING_SEEN;
-  float sums[HEAD_STRIPS_MAX][4] = {{0.0f}};
-  int turn = (int)tile.first_key / FLASH_ROWS * FLASH_ROWS;
-  stream_pages(a.heads, a.x, tile, tables.spans + tile.first_span, turn, 16 * WARP, 0, 8, &softmax, sums);
-  store_outputs(a.heads, a.x, tile, 16 * WARP, 0, softmax, sums, HEAD_STRIPS);
+KERNEL(flash_forward, RESIDENT(FLASH_THREADS, 2), struct Heads heads; struct Forward x;) {
+  struct Tile tile = forward_tile(a.x);
+  const struct Span* spans = a.x.tables->spans;
+  ASSUME_GLOBAL(spans);
+  struct WarpShare own = {64 * QUERY_BANDS, 16 * QUERY_BANDS * WARP, QUERY_BANDS, 0, FLASH_STREAMED / 8, 0};
+  struct OnlineSoftmax softmax[BANDS_MAX] = {NOTHING_SEEN, NOTHING_SEEN};
+  float sums[BANDS_MAX][HEAD_STRIPS_MAX][4] = {{{0.0f}}};
+  int turn = (int)tile.first_key / FLASH_STREAMED * FLASH_STREAMED;
+  stream_pages(a.heads, a.x, tile, spans + tile.first_span, turn, own, softmax, sums);
+  // Read again, since the loop has no registers to spare for it.
+  tile = forward_tile(a.x);
+  EACH_BAND(band, QUERY_BANDS) store_outputs(a.heads, a.x, tile, own.row + 16 * band, 0, softmax[band], sums[band], HEAD_STRIPS);
 }
 
 DEVICE struct Tile decode_tile(struct Forward x, int index) {
@@ -110,20 +133,21 @@ DEVICE void join_and_store_parts(struct Parts to, struct OnlineSoftmax softmax, 
 
 // Attends from decoded tokens to parts of their keys: from several to the prompt that they share, which
 // is read once, or from one to its own. The blocks take the tiles in turn, however many there are.
-KERNEL(flash_decode, FLASH_FORWARD_THREADS, struct Heads heads; struct Forward x;) {
+KERNEL(flash_decode, RESIDENT(FLASH_THREADS, DIM <= 128 ? 3 : 2), struct Heads heads; struct Forward x;) {
   for (int index = blockIdx.x; index < a.x.tables->decode_tile_count; index += gridDim.x) {
     struct Tile tile = decode_tile(a.x, index);
     const struct Span* spans = a.x.tables->spans;
     ASSUME_GLOBAL(spans);
     struct OnlineSoftmax softmax = NOTHING_SEEN;
-    float sums[HEAD_STRIPS_MAX][4] = {{0.0f}};
+    struct WarpShare of_keys = {16, 0, 1, 16 * WARP, 2, 1}, of_queries = {64, 16 * WARP, 1, 0, FLASH_STREAMED / 8, 1};
+    float sums[1][HEAD_STRIPS_MAX][4] = {{{0.0f}}};
     // The tile is read again for its results, since the loop has no registers to spare for it.
     if (tile.count <= 16) {
-      stream_pages(a.heads, a.x, tile, spans + tile.first_span, (int)tile.first_key, 0, 16 * WARP, 2, &softmax, sums);
-      join_and_store_parts(parts_of(a.heads, a.x, index), softmax, sums);
+      stream_pages(a.heads, a.x, tile, spans + tile.first_span, (int)tile.first_key, of_keys, &softmax, sums);
+      join_and_store_parts(parts_of(a.heads, a.x, index), softmax, sums[0]);
     } else {
-      stream_pages(a.heads, a.x, tile, spans + tile.first_span, (int)tile.first_key, 16 * WARP, 0, 8, &softmax, sums);
-      store_parts(parts_of(a.heads, a.x, index), softmax, sums);
+      stream_pages(a.heads, a.x, tile, spans + tile.first_span, (int)tile.first_key, of_queries, &softmax, sums);
+      store_parts(parts_of(a.heads, a.x, index), softmax, sums[0]);
     }
     __syncthreads();
   }

@@ -61,12 +61,12 @@ impl AttentionKernels {
             );
             stream.launch(
                 tiling.either(c"attend_queries_backward", c"flash_queries_backward"),
-                tiling.backward_grid(tables.query_tiles).costing(tables.query_cost),
+                tiling.grid(tiling.queries_backward, tables.query_tiles).costing(tables.query_cost),
                 &[&head_words[..], &tables.queries, &saved, &[dq]].concat(),
             );
             stream.launch(
                 tiling.either(c"attend_keys_backward", c"flash_keys_backward"),
-                tiling.backward_grid(key_work.tiles.len()).costing(key_work.cost),
+                tiling.grid(tiling.keys_backward, key_work.tiles.len()).costing(key_work.cost),
                 &[&head_words[..], &tables.keys, &saved, &key_gradients].concat(),
             );
             stream.launch(

@@ -49,7 +49,7 @@ fn shared_end(tokens: &[Queries], spans: &[Span], at: usize) -> usize {
 
 /// Divides each token's keys into those that it shares with its neighbours, and its own.
 fn shared_keys(tiling: Tiling, tokens: &[Queries], spans: &[Span]) -> Vec<SharedKeys> {
-    let together_max = tiling.forward.kept / tiling.group;
+    let together_max = tiling.decode.kept / tiling.group;
     let mut all = Vec::new();
     let mut start = 0;
     while start < tokens.len() {
@@ -71,7 +71,7 @@ fn shared_keys(tiling: Tiling, tokens: &[Queries], spans: &[Span]) -> Vec<Shared
 
 impl DecodeWork {
     pub(super) fn new(tiling: Tiling, tokens: &[Queries], spans: &[Span]) -> Self {
-        let streamed = tiling.forward.streamed;
+        let streamed = tiling.decode.streamed;
         let all = shared_keys(tiling, tokens, spans);
         let total: usize = all.iter().map(|shared| shared.keys.len().div_ceil(streamed)).sum();
         // Enough parts to fill the GPU, and none much longer than the others.
@@ -111,7 +111,7 @@ impl DecodeWork {
 
     /// The cost of `flash_decode`.
     pub(super) fn cost(&self, tiling: Tiling) -> Cost {
-        let streamed = tiling.forward.streamed;
+        let streamed = tiling.decode.streamed;
         let mut all = vec![BlockWork::default(); blocks(tiling, self.merges.len())];
         for (block, tile) in (0..all.len()).cycle().zip(&self.tiles) {
             let turns = tile.usual_keys().div_ceil(streamed);

@@ -120,8 +120,8 @@ impl AttentionKernels {
             );
         }
         let whole = tiling.either(c"attend_forward", c"flash_forward");
-        launch(whole, tiling.forward_grid(tables.whole_tiles), &[], |costs| costs.whole);
-        let grid = tiling.forward_grid(decode_work::blocks(tiling, tables.split_tokens));
+        launch(whole, tiling.grid(tiling.forward, tables.whole_tiles), &[], |costs| costs.whole);
+        let grid = tiling.grid(tiling.decode, decode_work::blocks(tiling, tables.split_tokens));
         launch(tiling.kernel(c"flash_decode"), grid, &[], |costs| costs.split);
         let queries = tables.split_tokens * heads.kv * heads.group;
         let grid = Grid::warps(queries);

@@ -181,7 +181,7 @@ impl PagedBatch {
             }
             match tiling.splits_keys
                 && queries.rows.len() == 1
-                && tiling.group <= tiling.forward.kept
+                && tiling.group <= tiling.decode.kept
             {
                 true => batch.split.push(queries),
                 false => batch.whole.push(queries),
@@ -208,7 +208,7 @@ pub(super) fn forward_cost(tiling: Tiling, tiles: &[Tile]) -> Cost {
 
 /// The cost of the kernel for the queries' gradients on `tiles`.
 pub(super) fn backward_cost(tiling: Tiling, tiles: &[Tile]) -> Cost {
-    let streamed = tiling.backward.streamed;
+    let streamed = tiling.queries_backward.streamed;
     let products = 2 * tiling.slices() + 1;
     let work = |tile: &Tile| {
         let turns = tile.keys.len().div_ceil(streamed);

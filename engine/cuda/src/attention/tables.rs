@@ -185,7 +185,7 @@ impl BackwardTables {
                 descendants[*ancestor].push(own);
             }
         }
-        let tiles = tiles_of(tiling, &sequences, &seen, tiling.backward.kept);
+        let tiles = tiles_of(tiling, &sequences, &seen, tiling.queries_backward.kept);
         let key_work = KeyWork::new(tiling, &segments, &descendants);
 
         let mut upload = Upload::default();

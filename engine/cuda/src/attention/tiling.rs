@@ -11,7 +11,6 @@ use crate::{Cost, Grid, Kernel, Math, Module};
 const FLASH_HEAD_DIM_MAX: usize = 256;
 /// The columns of a head that one warp sums.
 const SLICE_COLS: usize = 128;
-const FLASH_THREADS: usize = 128;
 
 /// Whether the fast kernels take heads of `head_dim` values, whose rows they copy 16 bytes at a time.
 pub(crate) fn suits_flash(head_dim: usize) -> bool {
@@ -30,8 +29,22 @@ pub(super) struct Tiling {
     pub(super) is_fast: bool,
     /// Whether a sequence with one token in the batch goes to the kernel that splits its keys.
     pub(super) splits_keys: bool,
-    pub(super) forward: TileSizes,
-    pub(super) backward: TileSizes,
+    pub(super) forward: BlockShape,
+    /// Of the kernel that splits the keys.
+    pub(super) decode: BlockShape,
+    pub(super) queries_backward: BlockShape,
+    pub(super) keys_backward: BlockShape,
+}
+
+/// The thread blocks of one kernel, as its source defines them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct BlockShape {
+    /// The number of rows that a block keeps in shared memory.
+    pub(super) kept: usize,
+    /// The number of rows that it streams past those in a turn.
+    pub(super) streamed: usize,
+    threads: usize,
+    shared_bytes: usize,
 }
 
 /// What one thread block does, for its launch's [`Cost`].
@@ -47,7 +60,11 @@ impl Tiling {
     /// The tiles of `attention.cu`, which are `sizes` unless the heads are too wide for that.
     pub(super) fn plain(heads: Heads, dtype: DType, sizes: TileSizes) -> Self {
         let Heads { kv, group, dim, window, .. } = heads;
-        let sizes = sizes.for_head(dim);
+        let TileSizes { kept, streamed } = sizes.for_head(dim);
+        let threads = kept / 16 * dim.div_ceil(SLICE_COLS) * 32;
+        let [forward, backward] = [kept + 2 * streamed, 2 * (kept + streamed)].map(|rows| {
+            BlockShape { kept, streamed, threads, shared_bytes: rows * plain_pitch_bytes(dim) }
+        });
         Self {
             kv,
             group,
@@ -56,19 +73,34 @@ impl Tiling {
             dtype,
             is_fast: false,
             splits_keys: false,
-            forward: sizes,
-            backward: sizes,
+            forward,
+            decode: forward,
+            queries_backward: backward,
+            keys_backward: backward,
         }
     }
 
     /// The tiles of `flash_forward.cu` and `flash_backward.cu`.
     pub(super) fn flash(heads: Heads, splits_keys: bool) -> Self {
-        let kept = 64 / heads.dim.div_ceil(SLICE_COLS);
+        let padded_dim = heads.dim.next_multiple_of(16);
+        let is_wide = heads.dim > SLICE_COLS;
+        let forward = |kept| {
+            let shared_bytes = DType::Bf16.bytes((kept + 2 * 64) * (padded_dim + 8));
+            BlockShape { kept, streamed: 64, threads: 128, shared_bytes }
+        };
+        let backward = |streamed, threads| {
+            let kept = if is_wide { 32 } else { 128 };
+            let shared_bytes = DType::Bf16.bytes((kept + 2 * streamed) * (2 * padded_dim + 8));
+            BlockShape { kept, streamed, threads, shared_bytes }
+        };
+        let keys_streamed = if heads.dim <= 64 { 64 } else { 32 };
         Self {
             is_fast: true,
             splits_keys,
-            forward: TileSizes { kept: 64, streamed: 64 },
-            backward: TileSizes { kept, streamed: if heads.dim <= 64 { 64 } else { 32 } },
+            forward: forward(if is_wide { 64 } else { 128 }),
+            decode: forward(64),
+            queries_backward: backward(32, 128),
+            keys_backward: backward(keys_streamed, if is_wide { 128 } else { 256 }),
             ..Self::plain(heads, DType::Bf16, TileSizes::default())
         }
     }
@@ -97,27 +129,9 @@ impl Tiling {
         self.dtype.bytes(self.dim)
     }
 
-    /// A thread block for each of `tiles` and each KV head, with kept queries and one stage of
-    /// streamed keys and values.
-    pub(super) fn forward_grid(self, tiles: usize) -> Grid {
-        let TileSizes { kept, streamed } = self.forward;
-        self.grid(tiles, kept, kept + 2 * streamed)
-    }
-
-    /// The same with two kept tiles, and in the fast kernels with two stages.
-    pub(super) fn backward_grid(self, tiles: usize) -> Grid {
-        let TileSizes { kept, streamed } = self.backward;
-        let stages = if self.is_fast { 2 } else { 1 };
-        self.grid(tiles, kept, 2 * (kept + stages * streamed))
-    }
-
-    fn grid(self, tiles: usize, kept: usize, shared_rows: usize) -> Grid {
-        let (threads, pitch_bytes) = match self.is_fast {
-            // `FLASH_PITCH` in the kernels.
-            true => (FLASH_THREADS, DType::Bf16.bytes(self.dim.next_multiple_of(16) + 8)),
-            false => (kept / 16 * self.slices() * 32, plain_pitch_bytes(self.dim)),
-        };
-        Grid::new([tiles, self.kv], threads, shared_rows * pitch_bytes)
+    /// The grid with `blocks` of `shape` for each KV head.
+    pub(super) fn grid(self, shape: BlockShape, blocks: usize) -> Grid {
+        Grid::new([blocks, self.kv], shape.threads, shape.shared_bytes)
     }
 
     /// The number of warps that share a row's sums, and that each compute its scores.

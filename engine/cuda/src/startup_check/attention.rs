@@ -8,8 +8,8 @@ use rollgraph_device::{
 use super::cases::{Outputs, random, read};
 use crate::attention::suits_flash;
 
-/// More than a page, and more than a tile of keys.
-const PROMPT_TOKENS: usize = PAGE_TOKENS + 3;
+/// More than the largest tile of keys.
+const PROMPT_TOKENS: usize = 2 * PAGE_TOKENS + 3;
 const RESPONSE_TOKENS: [usize; 3] = [12, 1, 5];
 
 /// A prompt and its responses, in a KV cache.
@@ -33,7 +33,8 @@ impl<'a> Group<'a> {
         let heads = Heads { kv: heads.kv.min(2), window, ..heads };
         let prompt = [
             PageSpan { page: 0, len: PAGE_TOKENS },
-            PageSpan { page: 1, len: PROMPT_TOKENS - PAGE_TOKENS },
+            PageSpan { page: 1, len: PAGE_TOKENS },
+            PageSpan { page: 2, len: PROMPT_TOKENS - 2 * PAGE_TOKENS },
         ];
         let mut segments = vec![Segment { rows: 0..PROMPT_TOKENS, context: prompt.to_vec() }];
         for (page, len) in (prompt.len()..).zip(RESPONSE_TOKENS) {

@@ -91,6 +91,7 @@ fn the_fast_kernels_agree_with_the_cpu_and_have_no_bank_conflicts() {
         (Heads::new(1, 40, 24), TINY),
         (capped(Heads::new(1, 2, 64)), SHORT),
         (Heads::new(1, 6, 128), SHORT),
+        (Heads::new(1, 1, 128), &[(None, 135), (Some(0), 2)]),
         (Heads::new(1, 1, 200), SHORT),
         (windowed(50, Heads::new(1, 2, 256)), SHORT),
     ];
@@ -114,7 +115,7 @@ fn random_trees_agree_with_the_cpu() {
         let mut below = |bound: usize| draws.next().unwrap() % bound;
         let mut tree = vec![(None, 1 + below(70)), (Some(0), 2)];
         for index in 2..3 + below(6) {
-            let longest = [1, 10, 80][below(3)];
+            let longest = [1, 10, 150][below(3)];
             tree.push(((below(5) > 0).then(|| below(index)), 1 + below(longest)));
         }
         let mut heads = Heads::new(1 + below(2), 1 + below(4), [6, 8, 16, 32][below(4)]);

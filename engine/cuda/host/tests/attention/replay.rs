@@ -81,7 +81,8 @@ fn replayed(gpu: &dyn Device, heads: Heads) -> Vec<f32> {
                     index: 0,
                 }
             }));
-        let model = BurstModel { weights: 1, own_tokens: 0..VOCAB, frequencies: Vec::new() };
+        let model =
+            BurstModel { weights: 1, own_tokens: 0..VOCAB, frequencies: Vec::new(), reported: 0 };
         bursts.load_burst(&mut state, model, &burst_rows);
         bursts.plan_attention(heads, &mut cache.pool, &burst_rows);
         for pass in 0..passes.into_iter().max().unwrap() {
