@@ -16,6 +16,7 @@ use crate::cli::kernels::KernelsArgs;
 use crate::cli::new::NewArgs;
 use crate::cli::push::PushArgs;
 use crate::cli::report::ReportArgs;
+use crate::cli::serve::ServeArgs;
 
 /// RLHF and RL post-training of language models, from small typed graphs.
 #[derive(Parser)]
@@ -52,6 +53,8 @@ pub(crate) enum Command {
     Report(ReportArgs),
     /// Talk to a model, a line at a time
     Chat(ChatArgs),
+    /// Serve a model at an OpenAI-compatible endpoint
+    Serve(ServeArgs),
     /// Upload a model to the Hugging Face hub
     Push(PushArgs),
     /// Write a graph file to edit

@@ -28,6 +28,7 @@ mod reward_models;
 mod run;
 mod schema;
 mod score;
+mod serve;
 mod signals;
 mod trackers;
 
@@ -58,6 +59,7 @@ pub fn main(registry: &Registry) -> ExitCode {
         Command::Graphs { name } => inspect::graphs(name.as_deref()),
         Command::Report(arguments) => report::report(&arguments),
         Command::Chat(arguments) => chat::chat(&arguments, registry),
+        Command::Serve(arguments) => serve::serve(&arguments, registry),
         Command::Import(arguments) => import::import(&arguments, registry),
         Command::Push(arguments) => push::push(&arguments, registry),
         Command::New(arguments) => new::new(&arguments, registry),

@@ -22,9 +22,15 @@ static REQUESTED: AtomicBool = AtomicBool::new(false);
 /// From now on, a signal sets `stop`, and a second Ctrl-C ends the process at once. No other signal
 /// does: schedulers send them to a whole job, so they may arrive twice.
 pub(crate) fn request_stop(stop: &Arc<AtomicBool>) {
-    if let Err(error) = listen(Arc::clone(stop)) {
+    if let Err(error) = listen(Arc::clone(stop), announce) {
         say!("warning: a signal will end this run without a checkpoint: {error}");
     }
+}
+
+/// As [`request_stop`], for a command that has nothing to save, and so nothing to say. Where signals
+/// cannot be handled, they end the process.
+pub(crate) fn request_quiet_stop(stop: &Arc<AtomicBool>) {
+    let _ = listen(Arc::clone(stop), || {});
 }
 
 /// Says once that a signal has come, if one has.
@@ -37,7 +43,7 @@ pub(crate) fn announce() {
     }
 }
 
-fn listen(stop: Arc<AtomicBool>) -> io::Result<()> {
+fn listen(stop: Arc<AtomicBool>, announce: fn()) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let inside = runtime.enter();
     let mut interrupt = signal(SignalKind::interrupt())?;

@@ -18,7 +18,7 @@ pub use hub::{dataset_files, split_files};
 pub use labels::{Labels, Readout, as_classifier};
 pub use pretrained::Pretrained;
 pub use tokenizer::{
-    Conversation, Demonstration, Exchanges, Formatter, TemplateKwargs, Tokenizer,
-    check_template_size,
+    ChatEnding, Conversation, Demonstration, Exchanges, Formatter, PromptText, TemplateKwargs,
+    Tokenizer, check_template_size,
 };
 pub use weights::{StoredType, WeightsReader, WeightsWriter, convert_model, set_config_dtype};

@@ -33,7 +33,7 @@ mod worker;
 pub use bench::Measured;
 pub use columns::keyed::Keyed;
 pub use columns::prompt::Prompt;
-pub use columns::sequence::{Sampled, Sequence, Turn};
+pub use columns::sequence::{Restart, Sampled, Sequence, Turn};
 pub use columns::table::Table;
 pub use controller::session::Session;
 pub use controller::stepping::StepOutput;

@@ -124,6 +124,7 @@ impl Operator for Forward {
 fn inputs(context: &Context) -> Result<Vec<Vec<Sequence>>> {
     let mut groups = context.sequences("sequences")?;
     if context.args().has("prompts") {
+        groups.iter().flatten().try_for_each(Sequence::require_one_part)?;
         let positions = context.weights()?.architecture().positions;
         for (group, mut prompt) in groups.iter_mut().zip(context.prompts("prompts")?) {
             // Truncate the prompt from the left if its longest response would not fit after it.

@@ -143,7 +143,8 @@ impl Sampler for Responses {
                     .filter(|_| place > 0)
                     .for_each(|key| *key = mix(*key, place as u64));
                 let count = keys.len();
-                let prompt = [&start.prompt.ids[..], &start.ids].concat();
+                let (before, last) = start.parts().last().expect("a sequence has a part");
+                let prompt = [before, &start.ids[last]].concat();
                 let is_over = start.finished
                     || start.ids.len() >= self.max_new_tokens
                     || prompt.len() >= self.max_positions;

@@ -62,7 +62,8 @@ fn forward(
 fn check(sequence: &Sequence, architecture: &Architecture) -> Result<()> {
     let Architecture { vocab, positions, .. } = *architecture;
     let mut ids = sequence.prompt.ids.iter().chain(&sequence.ids);
-    let tokens = sequence.prompt.ids.len() + sequence.ids.len();
+    let lens = sequence.parts().map(|(prompt, own)| prompt.len() + own.len());
+    let tokens = lens.max().unwrap_or(0);
     let cause = if sequence.prompt.ids.is_empty() {
         "has a prompt with no token".to_owned()
     } else if tokens > positions {

@@ -27,6 +27,7 @@ mod scan;
 mod score;
 mod scorer;
 mod segment;
+mod serving;
 mod source;
 mod stop;
 pub mod typed;
@@ -36,6 +37,7 @@ pub use inference::Inference;
 pub use interact::use_environments;
 use rollgraph_runtime::Registry;
 pub use scorer::Scorer;
+pub use serving::{Listening, add_server};
 pub use source::open_data;
 pub use update::add_term;
 

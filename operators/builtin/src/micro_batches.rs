@@ -62,7 +62,7 @@ fn lengths(group: &[Sequence]) -> Lengths {
     let own = |at: usize| {
         let Sequence { prompt, ids, .. } = &group[at];
         let shares = at == 0 || group[at - 1].prompt.ids == prompt.ids;
-        ids.len() + if shares { 0 } else { prompt.ids.len() }
+        ids.len() + group[at].restart_tokens() + if shares { 0 } else { prompt.ids.len() }
     };
     let prompt = group.first().map_or(0, |first| first.prompt.ids.len());
     Lengths { prompt, shared: 0, responses: (0..group.len()).map(own).collect() }
@@ -76,15 +76,17 @@ pub(crate) fn picked<'a>(
     picks.iter().flat_map(|(prompt, samples)| &groups[*prompt][samples.clone()])
 }
 
-/// Each micro-batch as the model takes it.
+/// Each micro-batch as the model takes it, which has an episode's token sequences one by one.
 pub(crate) fn for_model<'a>(
     groups: &'a [Vec<Sequence>],
     batches: &'a [Vec<Pick>],
 ) -> Vec<Vec<rollgraph_model::TokenSequence<'a>>> {
-    let view = |sequence: &'a Sequence| rollgraph_model::TokenSequence {
-        prompt: &sequence.prompt.ids,
-        response: &sequence.ids,
-        temperature: sequence.temperature,
+    let views = |sequence: &'a Sequence| {
+        sequence.parts().map(move |(prompt, tokens)| rollgraph_model::TokenSequence {
+            prompt,
+            response: &sequence.ids[tokens],
+            temperature: sequence.temperature,
+        })
     };
-    batches.iter().map(|picks| picked(groups, picks).map(view).collect()).collect()
+    batches.iter().map(|picks| picked(groups, picks).flat_map(views).collect()).collect()
 }

@@ -38,6 +38,7 @@ pub(crate) fn register(registry: &mut Registry) {
 
 fn mismatch(context: &mut Context, positions: usize) -> Result<()> {
     let mut groups = context.sequences("sequences")?;
+    groups.iter().flatten().try_for_each(Sequence::require_one_part)?;
     let mut filled: Vec<&mut Vec<Sequence>> = groups.iter_mut().filter(|g| !g.is_empty()).collect();
     let mut previous = filled.last().map(|group| group.to_vec()).unwrap_or_default();
     for group in &mut filled {
@@ -58,6 +59,7 @@ fn unfold(context: &mut Context, decode: impl Fn(&[u32]) -> Result<String>) -> R
     let mut groups = context.sequences("sequences")?;
     let mut in_reply = Vec::new();
     for sequence in groups.iter_mut().flatten() {
+        sequence.require_one_part()?;
         let mut prompt = (*sequence.prompt).clone();
         let mut ids = prompt.ids.split_off(1);
         in_reply.extend(ids.iter().map(|_| 0.0).chain(sequence.learned().map(f64::from)));

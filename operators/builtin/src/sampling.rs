@@ -8,12 +8,16 @@ use rollgraph_graph::{Args, Key, Kind, Role, Signature, Spread};
 use rollgraph_model::{Decoder, Mesh, Policy, Response, Sampling, mix};
 use rollgraph_plan::{SamplerBudget, SamplerLimits};
 use rollgraph_runtime::{Advanced, Context, Prompt, Sampled, Sequence};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{micro_batches, nan};
 
 /// While a replica's first rank waits for an environment, it broadcasts to the others this often.
 const HEARTBEAT: Duration = Duration::from_millis(100);
+
+/// Colder than this, dividing by the temperature could overflow, and sampling is greedy anyway.
+pub(crate) const GREEDY_BELOW: f32 = 1e-6;
 
 /// Identifies a prompt's group of rollouts: the step, and the prompt's index in that step.
 pub(crate) type GroupId = (u64, usize);
@@ -96,8 +100,7 @@ pub(crate) fn settings(args: &Args) -> Result<Sampling<'static>> {
         .hint("lower `min_new_tokens`, or raise `max_new_tokens`"));
     }
     let temperature = args.number("temperature")? as f32;
-    // Colder than this, dividing by the temperature could overflow, and sampling is greedy anyway.
-    let greedy = temperature < 1e-6;
+    let greedy = temperature < GREEDY_BELOW;
     Ok(Sampling {
         temperature: if greedy { 1.0 } else { temperature },
         greedy,
@@ -171,9 +174,10 @@ pub(crate) fn sequence(
     sequence.finished = finished;
     sequence.temperature = settings(args)?.temperature;
     let model = args.model("model")?.to_owned();
-    let version = versions[0];
     let routes = Vec::from_iter(routes);
-    sequence.sampled = Some(Sampled { model, version, versions, logprobs, routes });
+    let version = versions.first().copied();
+    sequence.sampled =
+        version.map(|version| Sampled { model, version, versions, logprobs, routes });
     Ok(sequence)
 }
 
@@ -213,6 +217,17 @@ pub(crate) trait RunningRollouts {
     fn apply_events(&mut self, _events: &[u8]) -> Result<()> {
         Ok(())
     }
+}
+
+/// `events` as [`RunningRollouts::poll_events`] gives them.
+pub(crate) fn encode_events(events: &[impl Serialize]) -> Result<Vec<u8>> {
+    bincode::serde::encode_to_vec(events, bincode::config::standard()).map_err(Error::run)
+}
+
+/// The reverse of [`encode_events`].
+pub(crate) fn decode_events<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>> {
+    let decoded = bincode::serde::decode_from_slice(bytes, bincode::config::standard());
+    decoded.map(|(events, _)| events).map_err(Error::run)
 }
 
 /// What a replica's first rank broadcasts to the others before each decode step.

@@ -4,6 +4,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rollgraph_device::PAGE_TOKENS;
+use rollgraph_error::{Error, Result};
+
 use super::Decoder;
 use crate::request::{Request, Response, Sampling};
 
@@ -45,6 +48,20 @@ impl Decoder {
         top_logprobs: usize,
     ) -> Range<usize> {
         self.queue(request, 0, RequestSettings::new(sampling, top_logprobs))
+    }
+
+    /// The most tokens of a prompt and its response together that the model and the KV cache's
+    /// budget allow. It is an error if that is none.
+    pub fn max_sequence_tokens(&self) -> Result<usize> {
+        // A prompt and its response each have a last page that is partly empty.
+        let bytes = |pages: usize| self.footprint.sequence_bytes((pages + 1) * PAGE_TOKENS);
+        let all = self.max_positions.div_ceil(PAGE_TOKENS);
+        let fitting = (1..=all).take_while(|pages| bytes(*pages) <= self.sampling.kv_cache_bytes);
+        match fitting.count() {
+            0 => Err(Error::input("the KV cache is too small for any request")
+                .hint(format!("make `kv_cache_bytes` at least {}", bytes(1)))),
+            pages => Ok((pages * PAGE_TOKENS).min(self.max_positions)),
+        }
     }
 
     /// The response `seq_id`, unless it still waits or has been removed.

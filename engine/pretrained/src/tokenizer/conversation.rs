@@ -72,12 +72,7 @@ impl Tokenizer {
                 && open(&with_tools).is_ok_and(|with| open(&kwargs).ok() != Some(with))
         });
         if !takes_tools && !tools.is_empty() {
-            let first = &mut messages[0];
-            let described = describe(tools).into();
-            first["content"] = match first["role"] == "system" {
-                true => paragraphs(&first["content"], &described),
-                false => paragraphs(&described, &first["content"]),
-            };
+            describe_in(&mut messages[0], tools);
         }
         let kwargs = if takes_tools { with_tools } else { kwargs };
         let ids = match template {
@@ -96,20 +91,26 @@ impl Tokenizer {
     /// each special token broken by a space, so that it cannot open or close a turn.
     pub fn quoted(&self, text: &str, max_tokens: usize) -> Result<String> {
         let kept = &text[..text.floor_char_boundary(max_tokens.saturating_mul(TOKEN_BYTES_MAX))];
-        let mut quoted = kept.replace(MARK, &MARK.to_lowercase());
-        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        let mut special: Vec<_> = added.iter().filter(|(_, token)| token.special).collect();
-        special.retain(|(_, token)| kept.contains(&token.content));
-        special.sort_by_key(|(id, _)| **id);
-        for (_, token) in special {
-            let (first, rest) = token.content.split_at(token.content.ceil_char_boundary(1));
-            quoted = quoted.replace(&token.content, &format!("{first} {rest}"));
-        }
+        let quoted = self.without_special(&kept.replace(MARK, &MARK.to_lowercase()));
         let ids = self.written(&quoted)?;
         if ids.len() > max_tokens {
             return Ok(self.decode(&ids[..max_tokens])? + " [cut]");
         }
         Ok(if kept.len() < text.len() { quoted + " [cut]" } else { quoted })
+    }
+
+    /// `text` with each special token broken by a space.
+    pub fn without_special(&self, text: &str) -> String {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let mut special: Vec<_> = added.iter().filter(|(_, token)| token.special).collect();
+        special.retain(|(_, token)| text.contains(&token.content));
+        special.sort_by_key(|(id, _)| **id);
+        let mut broken = text.to_owned();
+        for (_, token) in special {
+            let (first, rest) = token.content.split_at(token.content.ceil_char_boundary(1));
+            broken = broken.replace(&token.content, &format!("{first} {rest}"));
+        }
+        broken
     }
 }
 
@@ -199,6 +200,15 @@ fn paragraphs(first: &Value, second: &Value) -> Value {
     TextOrMessages::Messages(vec![message(first), message(second)]).joined().into()
 }
 
+/// Tells of `tools` in the `first` message, for a template that has no place for them.
+pub(super) fn describe_in(first: &mut Value, tools: &[Value]) {
+    let described = describe(tools).into();
+    first["content"] = match first["role"] == "system" {
+        true => paragraphs(&first["content"], &described),
+        false => paragraphs(&described, &first["content"]),
+    };
+}
+
 fn describe(tools: &[Value]) -> String {
     let lines = tools.iter().map(|tool| format!("{}\n", tool.get("function").unwrap_or(tool)));
     format!(
@@ -209,7 +219,7 @@ fn describe(tools: &[Value]) -> String {
 }
 
 /// The observations as one text, for a model whose tools have no role of their own.
-fn as_user(observations: &[(Option<String>, String)]) -> String {
+pub(super) fn as_user(observations: &[(Option<String>, String)]) -> String {
     let written = |(tool, text): &(Option<String>, String)| match tool {
         Some(_) => format!("<tool_response>\n{text}\n</tool_response>"),
         None => text.clone(),

@@ -1,5 +1,6 @@
 //! Turns prompts, responses and conversations into the ids that transformers gives them.
 
+mod chat;
 mod conversation;
 mod exchange;
 mod formatter;
@@ -18,6 +19,7 @@ use rollgraph_error::{Error, Result};
 use serde_json::{Map, Value};
 use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
+pub use chat::{ChatEnding, PromptText};
 pub use conversation::Conversation;
 pub use exchange::Exchanges;
 pub use formatter::Formatter;

@@ -37,7 +37,7 @@ impl ColumnChunk {
             Self::Prompt(prompt) => prompt.ids.len() + RESPONSES,
             Self::Sequences(group) => {
                 let prompt = group.first().map_or(0, |first| first.prompt.ids.len());
-                prompt + group.iter().map(|sequence| sequence.ids.len()).sum::<usize>()
+                prompt + group.iter().map(|own| own.ids.len() + own.restart_tokens()).sum::<usize>()
             }
             Self::Numbers(samples) => samples.iter().map(Vec::len).sum(),
             Self::Keyed(_) => 0,

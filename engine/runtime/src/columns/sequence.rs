@@ -1,7 +1,9 @@
 //! A response, with its turns, its rollout log-probs and the samples that it derives from.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use rollgraph_error::{Error, Result};
 use rollgraph_model::Routes;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,10 @@ pub struct Sequence {
     #[doc(hidden)]
     #[serde(default)]
     pub episode: Option<Arc<str>>,
+    /// Where an agent's episode goes on after another prompt, as when it rewrites its history.
+    #[doc(hidden)]
+    #[serde(default)]
+    pub restarts: Vec<Restart>,
 }
 
 impl Sequence {
@@ -47,7 +53,35 @@ impl Sequence {
             sampled: None,
             turns: Vec::new(),
             episode: None,
+            restarts: Vec::new(),
         }
+    }
+
+    /// The token sequences that a model reads: each a prompt, and the range of `ids` that follows
+    /// it. Only an agent's episode can have several.
+    pub fn parts(&self) -> impl Iterator<Item = (&[u32], Range<usize>)> {
+        let later = self.restarts.iter().map(|restart| (&restart.prompt[..], restart.start));
+        let ends = self.restarts.iter().map(|restart| restart.start).chain([self.ids.len()]);
+        let starts = [(&self.prompt.ids[..], 0)].into_iter().chain(later);
+        starts.zip(ends).map(|((prompt, start), end)| (prompt, start..end))
+    }
+
+    /// The tokens of the prompts of all [`parts`](Self::parts) but the first.
+    #[doc(hidden)]
+    pub fn restart_tokens(&self) -> usize {
+        self.restarts.iter().map(|restart| restart.prompt.len()).sum()
+    }
+
+    /// Refuses a sequence of several [`parts`](Self::parts), for an operator that would give it
+    /// another prompt.
+    #[doc(hidden)]
+    pub fn require_one_part(&self) -> Result<()> {
+        if self.restarts.is_empty() {
+            return Ok(());
+        }
+        Err(Error::input("an episode of several token sequences cannot be given another prompt")
+            .at(&self.prompt.place)
+            .hint("use this node only with an agent whose calls each extend the one before"))
     }
 
     /// For each token, whether a loss covers it. In a conversation from the data, what lies between
@@ -97,6 +131,7 @@ impl Sequence {
             sampled.logprobs.truncate(len);
             sampled.versions.truncate(len);
         }
+        self.restarts.retain(|restart| restart.start < len);
         self.turns.retain(|turn| turn.start < len);
         self.turns.iter_mut().for_each(|turn| turn.end = turn.end.min(len));
         self.origins.iter_mut().for_each(|origin| origin.tokens = origin.tokens.min(len));
@@ -117,6 +152,16 @@ pub struct Sampled {
     /// In a mixture of experts, the experts that the tokens went to, for routing replay.
     #[serde(default)]
     pub routes: Vec<Arc<Routes>>,
+}
+
+/// The start of a further token sequence within an episode. The model reads the tokens from `start`
+/// on after `prompt`, and not after those before them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Restart {
+    /// The index of the sequence's first response token.
+    pub start: usize,
+    /// The tokens that the model read before it.
+    pub prompt: Vec<u32>,
 }
 
 /// A stretch of an episode's tokens.

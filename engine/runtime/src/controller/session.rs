@@ -163,6 +163,12 @@ impl Session {
         Ok((step.metrics, groups))
     }
 
+    /// Runs the next step, and reads nothing of it.
+    #[doc(hidden)]
+    pub fn step_unread(&mut self) -> Result<()> {
+        self.step_reading(&[]).map(drop)
+    }
+
     /// Runs the next step, and reads `columns` from the devices.
     pub(crate) fn step_reading(&mut self, columns: &[&str]) -> Result<StepRecord> {
         let job = Arc::clone(&self.job);

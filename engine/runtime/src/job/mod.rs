@@ -6,6 +6,7 @@ pub(crate) mod export;
 mod fitting;
 pub(crate) mod forecasts;
 pub(crate) mod memory;
+mod one_replica;
 mod planning;
 mod quantize;
 pub(crate) mod sources;

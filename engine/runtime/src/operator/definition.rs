@@ -123,12 +123,22 @@ impl Registry {
         signature: Signature,
         new: impl Fn(&Setup) -> Result<O> + Send + Sync + 'static,
     ) {
+        self.add_boxed(signature, move |setup| Ok(Box::new(new(setup)?)));
+    }
+
+    /// As [`add`](Self::add), for an operator whose type depends on its node's keys.
+    #[doc(hidden)]
+    pub fn add_boxed(
+        &mut self,
+        signature: Signature,
+        new: impl Fn(&Setup) -> Result<Box<dyn Operator>> + Send + Sync + 'static,
+    ) {
         if let Some(index) = self.index(signature.name()) {
             self.signatures.remove(index);
             self.constructors.remove(index);
         }
         self.signatures.push(signature);
-        self.constructors.push(Arc::new(move |setup| Ok(Box::new(new(setup)?))));
+        self.constructors.push(Arc::new(new));
     }
 
     /// Adds JSONL that a task can name as `builtin:NAME`.

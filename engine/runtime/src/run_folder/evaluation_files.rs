@@ -72,6 +72,9 @@ pub fn response_line(sequence: &Sequence, sample: usize, numbers: &[(&str, f64)]
     if !sequence.turns.is_empty() {
         line["turns"] = json!(sequence.turns);
     }
+    if !sequence.restarts.is_empty() {
+        line["restarts"] = json!(sequence.restarts);
+    }
     line
 }
 

@@ -1,6 +1,8 @@
 //! The lines of `rollouts.jsonl`.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use rollgraph_error::{Error, Result};
 use rollgraph_graph::{Checked, CheckedNode, Expr, Kind, Level};
@@ -50,6 +52,9 @@ struct RolloutLine<'a> {
     step: u64,
     row: usize,
     sample: usize,
+    /// Which of its episode's token sequences this is, from 0, if the episode has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sequence: Option<usize>,
     prompt_ids: &'a [u32],
     response_ids: &'a [u32],
     logprobs: Option<&'a [f32]>,
@@ -68,7 +73,50 @@ struct RolloutLine<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     versions: Option<&'a [u64]>,
     #[serde(skip_serializing_if = "<[Turn]>::is_empty")]
-    turns: &'a [Turn],
+    turns: Cow<'a, [Turn]>,
+}
+
+impl<'a> RolloutLine<'a> {
+    /// The line of an episode's token sequence `number`, which is its `tokens` after `prompt_ids`.
+    /// This line is that of the whole episode, which has these `turns`.
+    fn part(
+        &self,
+        turns: &'a [Turn],
+        number: usize,
+        prompt_ids: &'a [u32],
+        tokens: Range<usize>,
+    ) -> Self {
+        let own = |value: &Value| match value {
+            Value::Array(by_token) => by_token[tokens.clone()].into(),
+            other => other.clone(),
+        };
+        let turns = Vec::from_iter(turns.iter().filter(|turn| tokens.contains(&turn.start)));
+        let moved = |turn: &&Turn| Turn {
+            start: turn.start - tokens.start,
+            end: turn.end - tokens.start,
+            ..Turn::clone(turn)
+        };
+        Self {
+            sequence: Some(number),
+            prompt_ids,
+            response_ids: &self.response_ids[tokens.clone()],
+            logprobs: self.logprobs.map(|logprobs| &logprobs[tokens.clone()]),
+            loss_mask: self.loss_mask[tokens.clone()].to_vec(),
+            reward: own(&self.reward),
+            advantage: own(&self.advantage),
+            label: self.label.clone(),
+            response: turns.last().map_or("", |&last| &last.text),
+            versions: self.versions.map(|versions| &versions[tokens.clone()]),
+            turns: turns.iter().map(moved).collect(),
+            ..*self
+        }
+    }
+
+    fn write_to(&self, text: &mut String) -> Result<()> {
+        *text += &serde_json::to_string(self).map_err(Error::run)?;
+        text.push('\n');
+        Ok(())
+    }
 }
 
 impl<'a> RolloutRecorder<'a> {
@@ -196,6 +244,7 @@ impl<'a> RolloutRecorder<'a> {
                     step: number,
                     row: sequence.prompt.row,
                     sample,
+                    sequence: None,
                     prompt_ids: &sequence.prompt.ids,
                     response_ids: &sequence.ids,
                     logprobs: sequence.sampled.as_ref().map(|sampled| &sampled.logprobs[..]),
@@ -214,10 +263,15 @@ impl<'a> RolloutRecorder<'a> {
                     response: &sequence.text,
                     versions: (sequence.sampled.as_ref().map(|sampled| &sampled.versions[..]))
                         .filter(|versions| versions.iter().any(|version| version + 1 < number)),
-                    turns: &sequence.turns,
+                    turns: Cow::Borrowed(&sequence.turns),
                 };
-                text += &serde_json::to_string(&line).map_err(Error::run)?;
-                text.push('\n');
+                if sequence.restarts.is_empty() {
+                    line.write_to(&mut text)?;
+                    continue;
+                }
+                for (part, (prompt, tokens)) in sequence.parts().enumerate() {
+                    line.part(&sequence.turns, part, prompt, tokens).write_to(&mut text)?;
+                }
             }
         }
         Ok(text)

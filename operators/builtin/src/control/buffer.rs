@@ -9,7 +9,7 @@ use rollgraph_graph::{Key, Kind, Level, Output, Signature};
 use rollgraph_model::Routes;
 use rollgraph_model::mix;
 use rollgraph_plan::Forecast;
-use rollgraph_runtime::{Context, Operator, Prompt, Registry, Sampled, Sequence, Turn};
+use rollgraph_runtime::{Context, Operator, Prompt, Registry, Restart, Sampled, Sequence, Turn};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -221,6 +221,8 @@ struct SavedSample {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     routes: Vec<Arc<Routes>>,
     turns: Vec<Turn>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    restarts: Vec<Restart>,
 }
 
 impl SavedRow {
@@ -254,6 +256,7 @@ impl SavedRow {
                 sampled,
                 routes,
                 turns,
+                restarts: sequence.restarts.clone(),
             });
         }
         row
@@ -265,6 +268,7 @@ impl SavedRow {
             let mut sequence = Sequence::new(prompts.get(sample.prompt)?, sample.ids, sample.text);
             sequence.finished = sample.finished;
             sequence.turns = sample.turns;
+            sequence.restarts = sample.restarts;
             sequence.temperature = f32::from_bits(sample.temperature);
             sequence.sampled = sample.sampled.map(|(model, version, versions, logprobs)| {
                 let logprobs = logprobs.into_iter().map(f32::from_bits).collect();

@@ -91,7 +91,7 @@ pub(super) fn put(
         context.put_numbers(name, episodes().flat_map(|one| spread(one, on, value)).collect())?;
     }
     let total = |of: fn(&Feedback) -> f64| -> Vec<f64> {
-        episodes().map(|episode| episode.turns.iter().map(|(_, turn)| of(turn)).sum()).collect()
+        episodes().map(|episode| episode.feedback().map(of).sum()).collect()
     };
     let rewards = total(|turn| turn.reward);
     let success: Vec<f64> = total(|turn| turn.success.into()).iter().map(|n| n.min(1.0)).collect();
@@ -99,10 +99,10 @@ pub(super) fn put(
         context.log(context.column_name("episode_reward")?, rewards.iter().copied());
         context.log("success", success.iter().copied());
     }
-    context.log("turns", total(|_| 1.0));
+    context.log("turns", episodes().map(|episode| episode.turns.len() as f64));
     context.log("invalid_turns", total(|turn| turn.invalid.into()));
     context.log_sum("tool_errors", total(|turn| turn.errors.len() as f64).iter().sum());
-    let feedback = || episodes().flat_map(|episode| &episode.turns).map(|(_, turn)| turn);
+    let feedback = || episodes().flat_map(EpisodeState::feedback);
     let calls = episodes().map(|episode| episode.calls).sum();
     context.log_tool_calls(calls, feedback().flat_map(|turn| turn.errors.clone()).collect());
     context.log_sum("timed_out", episodes().filter(|episode| episode.timed_out).count() as f64);
@@ -140,7 +140,7 @@ fn sequence(args: &Args, tokenizer: &Tokenizer, episode: &mut EpisodeState) -> R
         let role = if from_tool { "tool" } else { "user" }.into();
         let text = told.join("\n");
         let next = episode.turns.get(number + 1).map(|(next, _)| next.start);
-        if next.is_some() || !text.is_empty() {
+        if next.is_some_and(|next| next > end) || !text.is_empty() {
             turns.push(Turn { role, start: end, end: next.unwrap_or(end), text, reward: None });
         }
     }
@@ -152,6 +152,7 @@ fn sequence(args: &Args, tokenizer: &Tokenizer, episode: &mut EpisodeState) -> R
     response.finished = last.is_some_and(|last| last.done && (response.finished || last.success));
     let mut sequence = sampling::sequence(args, &episode.prompt, response, text)?;
     sequence.turns = turns;
+    sequence.restarts = std::mem::take(&mut episode.restarts);
     sequence.episode = episode.summary.take().map(Into::into);
     Ok(sequence)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rollgraph_environment::Feedback;
 use rollgraph_model::Response;
-use rollgraph_runtime::Prompt;
+use rollgraph_runtime::{Prompt, Restart};
 
 #[derive(Default)]
 pub(super) struct EpisodeState {
@@ -25,4 +25,15 @@ pub(super) struct EpisodeState {
     pub(super) calls: usize,
     /// The finished episode as JSON, for reward functions to read.
     pub(super) summary: Option<String>,
+    /// Where an agent's episode goes on after another prompt.
+    pub(super) restarts: Vec<Restart>,
+    /// How an agent's episode ended, if it never called the model.
+    pub(super) without_turns: Option<Feedback>,
+}
+
+impl EpisodeState {
+    /// All that the environment or the agent has said of the episode.
+    pub(super) fn feedback(&self) -> impl Iterator<Item = &Feedback> {
+        self.turns.iter().map(|(_, turn)| turn).chain(&self.without_turns)
+    }
 }

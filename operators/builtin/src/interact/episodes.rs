@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rollgraph_error::{Error, Result};
+use rollgraph_error::Result;
 use rollgraph_model::{Decoder, Policy, Request};
 use rollgraph_pretrained::Tokenizer;
 use rollgraph_runtime::{Advanced, Context, Prompt, Sampler};
@@ -116,14 +116,11 @@ impl RunningRollouts for Episodes {
 
     fn poll_events(&mut self, timeout: Duration) -> Result<Vec<u8>> {
         let events = self.driver.as_mut().expect("the first rank drives").poll(timeout)?;
-        bincode::serde::encode_to_vec(events, bincode::config::standard()).map_err(Error::run)
+        sampling::encode_events(&events)
     }
 
     fn apply_events(&mut self, events: &[u8]) -> Result<()> {
-        let (events, _): (Vec<Event>, _) =
-            bincode::serde::decode_from_slice(events, bincode::config::standard())
-                .map_err(Error::run)?;
-        for item in events {
+        for item in sampling::decode_events::<Event>(events)? {
             let (Event::Opened { group_id, .. } | Event::Answered((group_id, _), _)) = item;
             match item {
                 Event::Opened { prompts, has_goal, .. } => self.open(group_id, &prompts, has_goal),

@@ -3,6 +3,8 @@
 //! Every rank of a replica holds the same [`Episodes`]. Only its first rank has the [`Driver`],
 //! which talks to the environment and whose events are broadcast between decode steps.
 
+mod agent;
+mod agent_operator;
 mod columns;
 mod driver;
 mod episode_state;
@@ -21,6 +23,7 @@ use rollgraph_reward::{Recipe, Rules};
 use rollgraph_runtime::{Context, Operator, Registry, Rehearsal, Sampler, Setup};
 use rollgraph_shape::Architecture;
 
+use self::agent_operator::InteractWithAgent;
 pub(crate) use self::columns::number_outputs;
 use self::driver::Driver;
 use self::episodes::Episodes;
@@ -79,7 +82,14 @@ pub fn use_environments(registry: &mut Registry, catalog: Catalog) {
             .default("last_turn"),
     )
     .key(rules_key());
-    registry.add(columns::declare(signature), move |setup| Interact::new(setup, &catalog));
+    registry.add_boxed(columns::declare(signature), move |setup| -> Result<Box<dyn Operator>> {
+        let args = setup.args();
+        let agent = catalog.agent(args.text("environment")?);
+        Ok(match agent.map_err(|error| error.at(args.place("environment")))? {
+            Some(agent) => Box::new(InteractWithAgent::new(setup, agent)?),
+            None => Box::new(Interact::new(setup, &catalog)?),
+        })
+    });
 }
 
 /// The limits on turns and episodes.
@@ -97,6 +107,35 @@ struct EpisodeLimits {
     episode_time: Option<Duration>,
     /// The most episodes in progress at once.
     episodes: usize,
+}
+
+impl EpisodeLimits {
+    /// The node's limits, and the settings that each turn is sampled with.
+    fn read(setup: &Setup) -> Result<(Self, Sampling<'static>)> {
+        let args = setup.args();
+        let mut sampling = sampling::settings(setup.args())?;
+        let seconds = |key| args.number(key).map(Duration::from_secs_f64);
+        let limits = Self {
+            turns: args.integer("max_turns")?,
+            turn_tokens: args.integer("max_turn_tokens")?.min(sampling.max_new_tokens),
+            observation_tokens: args.integer("max_observation_tokens")?,
+            prompt_tokens: args.integer("max_prompt_tokens")?.min(setup.positions() - 1),
+            new_tokens: sampling.max_new_tokens,
+            positions: setup.positions(),
+            call_time: seconds("timeout")?,
+            episode_time: Some(seconds("max_seconds")?).filter(|time| !time.is_zero()),
+            episodes: sampling.max_responses,
+        };
+        if sampling.min_new_tokens > limits.turn_tokens {
+            return Err(Error::input("`min_new_tokens` is above `max_turn_tokens`")
+                .at(args.place("min_new_tokens"))
+                .hint(
+                    "`min_new_tokens` applies to each turn: lower it, or raise `max_turn_tokens`",
+                ));
+        }
+        sampling.max_new_tokens = limits.turn_tokens;
+        Ok((limits, sampling))
+    }
 }
 
 struct Interact {
@@ -118,27 +157,7 @@ struct Interact {
 impl Interact {
     fn new(setup: &Setup, catalog: &Catalog) -> Result<Self> {
         let args = setup.args();
-        let mut sampling = sampling::settings(setup.args())?;
-        let seconds = |key| args.number(key).map(Duration::from_secs_f64);
-        let limits = EpisodeLimits {
-            turns: args.integer("max_turns")?,
-            turn_tokens: args.integer("max_turn_tokens")?.min(sampling.max_new_tokens),
-            observation_tokens: args.integer("max_observation_tokens")?,
-            prompt_tokens: args.integer("max_prompt_tokens")?.min(setup.positions() - 1),
-            new_tokens: sampling.max_new_tokens,
-            positions: setup.positions(),
-            call_time: seconds("timeout")?,
-            episode_time: Some(seconds("max_seconds")?).filter(|time| !time.is_zero()),
-            episodes: sampling.max_responses,
-        };
-        if sampling.min_new_tokens > limits.turn_tokens {
-            return Err(Error::input("`min_new_tokens` is above `max_turn_tokens`")
-                .at(args.place("min_new_tokens"))
-                .hint(
-                    "`min_new_tokens` applies to each turn: lower it, or raise `max_turn_tokens`",
-                ));
-        }
-        sampling.max_new_tokens = limits.turn_tokens;
+        let (limits, sampling) = EpisodeLimits::read(setup)?;
         let options = Options {
             timeout: limits.call_time,
             episodes: limits.episodes.max(args.integer("samples")?),

@@ -165,6 +165,7 @@ impl Rewriter {
             sequence.truncate(self.positions - 1);
             sequence.text = self.tokenizer.decode(&sequence.ids)?;
         }
+        sequence.require_one_part()?;
         // No model sampled these tokens after this context.
         sequence.sampled = None;
         let shortened = self.shorten(&mut prompt, sequence.ids.len());

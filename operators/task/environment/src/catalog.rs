@@ -7,6 +7,7 @@ use rollgraph_data::Dataset;
 use rollgraph_error::{Error, Result};
 use rollgraph_reward::{Endpoint, HttpOptions, PythonTarget, Recipe, Rules};
 
+use crate::agent::{AgentSpec, joined_agent};
 use crate::calculator::calculator;
 use crate::doors::Doors;
 use crate::joined::Joined;
@@ -18,7 +19,7 @@ use crate::retry::Retry;
 use crate::sandbox::sandbox;
 use crate::{Environment, search};
 
-const FORMS: [&str; 10] = [
+const FORMS: [&str; 12] = [
     "calculator",
     "sandbox",
     "search:DATA[#COUNT]",
@@ -29,6 +30,8 @@ const FORMS: [&str; 10] = [
     "mcp:COMMAND",
     "mcp:URL",
     "openenv:URL",
+    "agent:FILE[:FUNCTION]",
+    "agent-command:COMMAND",
 ];
 
 type EnvironmentConstructor = dyn Fn(&str) -> Result<Box<dyn Environment>> + Send + Sync;
@@ -92,6 +95,15 @@ impl Catalog {
     #[must_use]
     pub fn under(&self, rules: Rules, copies_state: bool) -> Self {
         Self { rules, copies_state, ..self.clone() }
+    }
+
+    /// Checks `spec` if it names an agent, which plays its episodes itself. An environment that was
+    /// added under the same name comes first.
+    #[doc(hidden)]
+    pub fn agent(&self, spec: &str) -> Result<Option<AgentSpec>> {
+        let kind = spec.trim().split([':', ' ']).next();
+        let is_added = self.added.iter().any(|(name, _)| Some(*name) == kind);
+        if is_added { Ok(None) } else { AgentSpec::parse(spec) }
     }
 
     /// Checks `spec`, which is one environment or several joined by ` + `. It starts nothing.
@@ -167,6 +179,7 @@ impl Catalog {
                 let endpoint = Endpoint::parse(spec, settings)?;
                 boxed(move || Ok(HttpEnvironment(Arc::new(endpoint.connect()?))))
             }
+            ("agent" | "agent-command", _) => return Err(joined_agent()),
             ("mcp", _) => {
                 let server = McpServer::parse(argument, options.episodes)?;
                 boxed(move || McpEnvironment::start(server.clone(), timeout))

@@ -3,6 +3,7 @@
 //! An [`Environment`] starts an [`Episode`] for a row of the data, which answers each of the model's
 //! turns with an [`Outcome`]. This crate works on text, and knows no models or tokens.
 
+mod agent;
 mod calculator;
 mod calls;
 mod catalog;
@@ -24,6 +25,7 @@ use rollgraph_error::{Error, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+pub use agent::{Agent, AgentRun, AgentScore, AgentSpec, AgentTask};
 pub use calls::{AssistantMessage, MARKERS};
 pub use catalog::{Catalog, Chosen, Options};
 pub use play::{Feedback, Play};

@@ -1,0 +1,69 @@
+//! An agent's finished episode, and how it becomes one sample.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use rollgraph_endpoint::TokenSequence;
+use rollgraph_environment::Feedback;
+use rollgraph_error::Result;
+use rollgraph_model::{Response, mix};
+use rollgraph_pretrained::Tokenizer;
+use rollgraph_runtime::{Prompt, Restart};
+use serde::{Deserialize, Serialize};
+
+use crate::interact::episode_state::EpisodeState;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct EpisodeRecord {
+    /// The episode's calls. The last response of all ends the last sequence.
+    pub(super) sequences: Vec<TokenSequence>,
+    /// The episode's reward and success, or how the agent failed.
+    pub(super) ending: Feedback,
+    pub(super) timed_out: bool,
+}
+
+impl EpisodeRecord {
+    /// The episode of `row`, with its sequences one after another in one response.
+    pub(super) fn into_episode(self, row: &Prompt, tokenizer: &Tokenizer) -> Result<EpisodeState> {
+        let Self { sequences, ending, timed_out } = self;
+        let mut prompt = row.clone();
+        let mut episode =
+            EpisodeState { timed_out, has_goal: true, calls: 1, ..Default::default() };
+        let mut response = Response::default();
+        let mut actions = HashSet::new();
+        for sequence in &sequences {
+            let offset = response.ids.len();
+            match offset {
+                0 => prompt.ids.clone_from(&sequence.prompt),
+                start => episode.restarts.push(Restart { start, prompt: sequence.prompt.clone() }),
+            }
+            let mut observation = &sequence.prompt[..];
+            for (number, turn) in sequence.turns.iter().enumerate() {
+                let mut feedback = Feedback {
+                    // An `f64` holds 52 bits exactly.
+                    state: observation.iter().fold(0, |hash, id| mix(hash, u64::from(*id))) >> 12,
+                    repeated: !actions.insert(&sequence.ids[turn.clone()]),
+                    ..Feedback::default()
+                };
+                if let Some(next) = sequence.turns.get(number + 1) {
+                    observation = &sequence.ids[turn.end..next.start];
+                    feedback.observations.push((None, tokenizer.decode(observation)?));
+                }
+                episode.turns.push((offset + turn.start..offset + turn.end, feedback));
+            }
+            response.ids.extend(&sequence.ids);
+            response.logprobs.extend(&sequence.logprobs);
+            response.versions.extend(&sequence.versions);
+            response.finished = sequence.finished;
+        }
+        match episode.turns.last_mut() {
+            Some((_, last)) => {
+                *last = Feedback { state: last.state, repeated: last.repeated, ..ending }
+            }
+            None => episode.without_turns = Some(ending),
+        }
+        episode.prompt = Arc::new(prompt);
+        episode.response = Some(response);
+        Ok(episode)
+    }
+}

@@ -1,0 +1,133 @@
+//! The requests in progress on a replica's decoder.
+//!
+//! Only the replica's first rank has the endpoint. Between decode steps it decides on [`Order`]s,
+//! which are broadcast, and which every rank applies to its own decoder.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rollgraph_endpoint::{Choice, Filters, Generation, SamplingSettings, Token};
+use rollgraph_model::{Decoder, Progress, Request, Sampling};
+use serde::{Deserialize, Serialize};
+
+use crate::sampling::GREEDY_BELOW;
+
+/// A change to the decoder's requests.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    Add {
+        prompt: Vec<u32>,
+        keys: Vec<u64>,
+        settings: SamplingSettings,
+    },
+    /// The response has met a stop string, and goes to the prefix cache.
+    Retire(usize),
+    /// Nobody waits for the response any more.
+    Cancel(usize),
+}
+
+pub(crate) struct Requests {
+    pub(crate) decoder: Decoder,
+    /// On the first rank, where the tokens of each of the decoder's responses go.
+    choices: BTreeMap<usize, Choice>,
+    /// On the first rank, the choices of each [`Order::Add`] that has not been applied yet.
+    arriving: VecDeque<Vec<Choice>>,
+}
+
+/// The filters of `sampling`, as an endpoint has them.
+pub(crate) fn filters(sampling: Sampling) -> Filters {
+    let Sampling { temperature, greedy, top_p, top_k, min_p, repetition_penalty, .. } = sampling;
+    let temperature = if greedy { 0.0 } else { temperature };
+    Filters { temperature, top_p, top_k, min_p, repetition_penalty }
+}
+
+impl Requests {
+    pub(crate) fn new(decoder: Decoder) -> Self {
+        Self { decoder, choices: BTreeMap::new(), arriving: VecDeque::new() }
+    }
+
+    /// On the first rank: the order that starts `generation`, unless its client has left already.
+    pub(crate) fn admit(&mut self, generation: Generation) -> Option<Order> {
+        let Generation { prompt, settings, choices } = generation;
+        if choices.iter().any(Choice::is_abandoned) {
+            return None;
+        }
+        let keys = choices.iter().map(Choice::key).collect();
+        self.arriving.push_back(choices);
+        Some(Order::Add { prompt, keys, settings })
+    }
+
+    /// On the first rank: passes the new tokens on, and returns the orders that remove the
+    /// responses which have met a stop string or lost their client.
+    pub(crate) fn forward_tokens(&mut self) -> Vec<Order> {
+        let mut orders = Vec::new();
+        self.choices.retain(|seq_id, choice| {
+            if let Some(progress) = self.decoder.progress(*seq_id) {
+                forward(progress, choice);
+            }
+            match choice.tokens() {
+                None => orders.push(Order::Retire(*seq_id)),
+                Some(_) if choice.is_abandoned() => orders.push(Order::Cancel(*seq_id)),
+                Some(_) => return true,
+            }
+            false
+        });
+        orders
+    }
+
+    /// On every rank: carries `order` out.
+    pub(crate) fn apply(&mut self, order: Order) {
+        match order {
+            Order::Retire(seq_id) => self.decoder.retire(seq_id),
+            Order::Cancel(seq_id) => self.decoder.cancel(seq_id),
+            Order::Add { prompt, keys, settings } => {
+                let request = Request { prompt: &prompt, keys };
+                let seq_ids =
+                    self.decoder.add_with(&request, sampling(&settings), settings.top_logprobs);
+                self.choices.extend(seq_ids.zip(self.arriving.pop_front().unwrap_or_default()));
+            }
+        }
+    }
+
+    /// On every rank: ends a response that has stopped decoding.
+    pub(crate) fn stopped(&mut self, seq_id: usize) {
+        if let Some(mut choice) = self.choices.remove(&seq_id)
+            && let Some(progress) = self.decoder.progress(seq_id)
+        {
+            forward(progress, &mut choice);
+        }
+        self.decoder.retire(seq_id);
+    }
+}
+
+fn sampling(settings: &SamplingSettings) -> Sampling<'_> {
+    let Filters { temperature, top_p, top_k, min_p, repetition_penalty } = settings.filters;
+    let greedy = temperature < GREEDY_BELOW;
+    Sampling {
+        temperature: if greedy { 1.0 } else { temperature },
+        greedy,
+        top_p,
+        top_k,
+        min_p,
+        repetition_penalty,
+        min_new_tokens: settings.min_tokens,
+        max_new_tokens: settings.max_tokens,
+        end_ids: &settings.end_ids,
+        ..Sampling::default()
+    }
+}
+
+/// Gives `choice` the tokens that it lacks.
+fn forward(progress: Progress, choice: &mut Choice) {
+    let Progress { response, top_logprobs, cached_tokens } = progress;
+    while let Some(at) = choice.tokens().filter(|at| *at < response.ids.len()) {
+        if at == 0 {
+            choice.set_cached_tokens(cached_tokens);
+        }
+        choice.push(Token {
+            id: response.ids[at],
+            logprob: response.logprobs[at],
+            version: response.versions[at],
+            top_logprobs: top_logprobs.get(at).cloned().unwrap_or_default(),
+        });
+    }
+}
