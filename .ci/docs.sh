@@ -6,7 +6,7 @@ parses() { command "$@" --help >/dev/null; }
 # Runs the binary $1 for two steps at most. What needs a GPU, a server, a download or an upload only has to parse.
 briefly() {
   case " $* " in
-    *" cuda"[:\ ]* | *FOLDER* | *" --report-to "* | *" --push-to-hub "* | *"/rollgraph push "*) parses "$@"; return ;;
+    *" cuda"[:\ ]* | *FOLDER* | *" --report-to "* | *" --push-to-hub "* | *"/rollgraph push "* | *"/rollgraph serve "*) parses "$@"; return ;;
     *" check "*) ;;
     *://* | *" openai/"* | *" a.parquet,"*) parses "$@"; return ;;
   esac

@@ -64,6 +64,7 @@ pub(crate) fn serve(arguments: &ServeArgs, registry: &Registry) -> Result<()> {
         return job.follow();
     }
 
+    allow_many_connections();
     // Before the weights load, so that a port in use is reported at once.
     let listener = Endpoint::listen(address).map_err(|cause| {
         Error::input(format!("cannot listen on {address}: {cause}"))
@@ -84,6 +85,20 @@ pub(crate) fn serve(arguments: &ServeArgs, registry: &Registry) -> Result<()> {
         session.step_unread()?;
     }
     Ok(())
+}
+
+/// Raises the limit on open files as far as it may be. The usual 1,024 would let idle connections
+/// keep new clients out.
+#[allow(unsafe_code)]
+fn allow_many_connections() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls get a pointer to a live `rlimit`, and a failure changes nothing.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
 }
 
 impl ServeArgs {

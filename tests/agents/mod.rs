@@ -1,11 +1,15 @@
 //! Episodes, environments and the methods that need them.
 
 mod calls;
+#[path = "../../operators/task/endpoint/tests/endpoint/client.rs"]
+mod client;
 mod commands;
 mod episodes;
 mod methods;
+mod own_loop;
 mod remote;
 mod run;
+mod serve;
 mod servers;
 mod templates;
 mod tools;

@@ -55,19 +55,14 @@ impl Tokenizer {
             Some(template) => rendered(template, messages, kwargs, ending),
             None => Ok(TextOrMessages::Messages(messages.to_vec()).joined()),
         };
-        let has_results = messages.iter().any(|message| message["role"] == "tool");
-        // A template may refuse a tool's message, or silently drop it.
-        let shows_results = |text: String| {
-            messages.iter().filter(|message| message["role"] == "tool").all(|message| {
-                let said = message["content"].as_str().unwrap_or_default();
-                let word = said.split(|c: char| !c.is_ascii_alphanumeric()).max_by_key(|w| w.len());
-                text.contains(word.unwrap_or_default())
-            })
-        };
-        if has_results
-            && !(template.is_some() && render(&messages, kwargs).is_ok_and(shows_results))
-        {
-            messages = with_results_from_the_user(&messages);
+        if let Some(result) = messages.iter().rfind(|message| message["role"] == "tool") {
+            // A template may refuse a tool's message, or silently drop it.
+            let said = result["content"].as_str().unwrap_or_default();
+            let word = said.split(|c: char| !c.is_ascii_alphanumeric()).max_by_key(|w| w.len());
+            let shows = |text: String| text.contains(word.unwrap_or_default());
+            if template.is_none() || !render(&messages, kwargs).is_ok_and(shows) {
+                messages = with_results_from_the_user(&messages);
+            }
         }
         let plain = render(&messages, kwargs);
         if tools.is_empty() {

@@ -21,7 +21,7 @@ pub(super) struct InteractWithAgent {
     limits: EpisodeLimits,
     tokenizer: Arc<Tokenizer>,
     architecture: Architecture,
-    /// Those of [`IDLE_KEYS`] that are set.
+    /// Those of [`IDLE_KEYS`] that are set, and `system_prompt` if that is.
     idle_keys: Vec<&'static str>,
     /// Runs the agent; `None` except on a replica's first rank.
     runner: Option<Arc<AgentRunner>>,
@@ -35,13 +35,14 @@ impl InteractWithAgent {
         let mut architecture = setup.architecture()?.clone();
         architecture.positions = limits.positions;
         let is_set = |key: &&str| setup.args().text(key).is_ok_and(|text| !text.is_empty());
+        let system_prompt = Some("system_prompt").filter(|_| !setup.system_prompt().is_empty());
         Ok(Self {
             spec,
             sampling,
             limits,
             tokenizer: setup.tokenizer()?,
             architecture,
-            idle_keys: IDLE_KEYS.into_iter().filter(is_set).collect(),
+            idle_keys: IDLE_KEYS.into_iter().filter(is_set).chain(system_prompt).collect(),
             runner: None,
             async_rollouts: None,
         })

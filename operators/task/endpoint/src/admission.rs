@@ -75,7 +75,8 @@ impl Service {
         body: &[u8],
         episode: Option<Arc<Episode>>,
     ) -> ApiResult<Reply> {
-        let mut request = Request::parse(api, body, &self.model)?;
+        let kwargs = episode.as_ref().map(|own| own.template_kwargs.clone()).unwrap_or_default();
+        let mut request = Request::parse(api, body, &self.model, kwargs)?;
         request.model.iter().try_for_each(|name| self.check_model(name))?;
         let permit = Arc::clone(&self.queue).try_acquire_owned().map_err(|_| {
             let message = format!("{} requests are in progress; try again", self.limits.requests);

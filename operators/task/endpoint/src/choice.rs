@@ -145,8 +145,11 @@ impl Choice {
 }
 
 impl Drop for Choice {
-    /// An agent may have acted on the start of a response that it then left, so that is recorded.
+    /// An agent may have acted on the start of a stream that it then left, so that is recorded.
     fn drop(&mut self) {
+        if let Some(call) = self.call.as_mut().filter(|_| !self.link.streams) {
+            call.ids.clear();
+        }
         self.end();
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rollgraph_error::{Error, Result};
+use rollgraph_pretrained::TemplateKwargs;
 use tokio::sync::oneshot;
 
 use crate::admission::{Service, random_bits};
@@ -85,8 +86,15 @@ impl Endpoint {
     }
 
     /// Opens an episode with a new key. Its responses depend on `seed` and on their prompts.
-    pub fn open_episode(&self, seed: u64, limits: EpisodeLimits) -> Result<Arc<Episode>> {
-        let episode = Arc::new(Episode::new(format!("{:032x}", random_bits()?), seed, limits));
+    /// The chat template gets `template_kwargs` in the calls that do not set those.
+    pub fn open_episode(
+        &self,
+        seed: u64,
+        limits: EpisodeLimits,
+        template_kwargs: TemplateKwargs,
+    ) -> Result<Arc<Episode>> {
+        let api_key = format!("{:032x}", random_bits()?);
+        let episode = Arc::new(Episode::new(api_key, seed, limits, template_kwargs));
         self.service.episodes().insert(episode.api_key().to_owned(), Arc::clone(&episode));
         Ok(episode)
     }

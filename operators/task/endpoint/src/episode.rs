@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use rollgraph_numerics::mix;
+use rollgraph_pretrained::TemplateKwargs;
 
 use crate::error::{ApiError, ApiResult};
 use crate::transcript::{RecordedCall, TokenSequence, join};
@@ -26,6 +27,8 @@ pub struct Episode {
     api_key: String,
     seed: u64,
     pub(crate) limits: EpisodeLimits,
+    /// The chat template's variables in the calls that do not set them.
+    pub(crate) template_kwargs: TemplateKwargs,
     state: Mutex<EpisodeState>,
 }
 
@@ -42,7 +45,12 @@ struct EpisodeState {
 }
 
 impl Episode {
-    pub(crate) fn new(api_key: String, seed: u64, limits: EpisodeLimits) -> Self {
+    pub(crate) fn new(
+        api_key: String,
+        seed: u64,
+        limits: EpisodeLimits,
+        template_kwargs: TemplateKwargs,
+    ) -> Self {
         let state = EpisodeState {
             calls: Vec::new(),
             turns: 0,
@@ -51,7 +59,7 @@ impl Episode {
             prompts_sent: HashMap::new(),
             is_closed: false,
         };
-        Self { api_key, seed, limits, state: Mutex::new(state) }
+        Self { api_key, seed, limits, template_kwargs, state: Mutex::new(state) }
     }
 
     /// The key that the agent's calls must bring.

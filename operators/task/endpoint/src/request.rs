@@ -79,7 +79,13 @@ impl Api {
 }
 
 impl Request {
-    pub(crate) fn parse(api: Api, body: &[u8], model: &ServedModel) -> ApiResult<Self> {
+    /// Reads `body`. The chat template gets `kwargs`, and then the request's own.
+    pub(crate) fn parse(
+        api: Api,
+        body: &[u8],
+        model: &ServedModel,
+        kwargs: TemplateKwargs,
+    ) -> ApiResult<Self> {
         let members: Map<String, Value> = serde_json::from_slice(body).map_err(|cause| {
             // Such an error would repeat a body that is one long string.
             let cause = if cause.is_data() { String::new() } else { format!(": {cause}") };
@@ -89,7 +95,7 @@ impl Request {
         let mut fields = Fields::new(members);
         let mut format = ReplyFormat::take(api, &mut fields)?;
         let prompts = match api {
-            Api::Chat => vec![chat_prompt(&mut fields, &mut format, model)?],
+            Api::Chat => vec![chat_prompt(&mut fields, &mut format, model, kwargs)?],
             Api::Completions => completion_prompts(&mut fields, model)?,
         };
         let n = fields.count("n", 1..=CHOICES_MAX)?.unwrap_or(1);
@@ -221,6 +227,7 @@ fn chat_prompt(
     fields: &mut Fields,
     format: &mut ReplyFormat,
     model: &ServedModel,
+    mut kwargs: TemplateKwargs,
 ) -> ApiResult<Prompt> {
     let not_empty = |list| into_array(list).filter(|list| !list.is_empty());
     let messages = fields.read("messages", "a list of at least one message", not_empty)?;
@@ -239,7 +246,7 @@ fn chat_prompt(
             return Err(ApiError::invalid("continue_final_message", fault));
         }
     };
-    let kwargs = template_kwargs(fields, model)?;
+    kwargs.extend(template_kwargs(fields, model)?);
     let text = model.tokenizer.render_chat(&messages, &tools, &kwargs, ending);
     let text =
         text.map_err(|error| ApiError::invalid("messages", format!("cannot be used: {error}")))?;

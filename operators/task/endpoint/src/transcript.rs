@@ -61,11 +61,14 @@ impl RecordedCall {
         let said = &self.ids[..self.ids.len() - usize::from(is_closed)];
         let with_special = tokenizer.decode_with_special(said).ok()?;
         // Templates trim a message, and with none, a blank line comes before it.
-        let trimmed = after_prompt.trim_start().strip_prefix(self.text.trim());
+        let trimmed = |said| {
+            after_prompt.trim_start().strip_prefix(said).filter(|_| kind == PromptText::Chat)
+        };
         let rests = [
             after_prompt.strip_prefix(&with_special),
             after_prompt.strip_prefix(&self.text),
-            trimmed.filter(|_| kind == PromptText::Chat),
+            trimmed(self.text.trim_start()),
+            trimmed(self.text.trim()),
         ];
         // The end token that the model drew stands for what closes its turn in the text.
         let after_end = |rest: &'a str| {

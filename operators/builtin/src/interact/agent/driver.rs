@@ -165,7 +165,10 @@ impl AgentDriver {
         while self.running.len() < limits.episodes
             && let Some((id, prompt, seed)) = self.queue.pop_front()
         {
-            let episode = self.endpoint.open_episode(seed, episode_limits)?;
+            let mut kwargs = prompt.template_kwargs.clone();
+            // A row's tools are the agent's to offer.
+            kwargs.shift_remove("tools");
+            let episode = self.endpoint.open_episode(seed, episode_limits, kwargs)?;
             let base_url = self.endpoint.base_url();
             let task = AgentTask { row: &prompt.fields, base_url, api_key: episode.api_key() };
             let sender = self.sender.clone();

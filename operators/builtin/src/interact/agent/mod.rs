@@ -78,8 +78,9 @@ impl RunningRollouts for AgentEpisodes {
     }
 
     fn poll_events(&mut self, timeout: Duration) -> Result<Vec<u8>> {
-        let driver = self.driver.as_mut().expect("the first rank drives");
-        sampling::encode_events(&driver.poll(&mut self.requests, timeout)?)
+        // Under ZeRO 3, a replica that has had no prompt yet still keeps step with the others.
+        let events = self.driver.as_mut().map(|driver| driver.poll(&mut self.requests, timeout));
+        sampling::encode_events(&events.transpose()?.unwrap_or_default())
     }
 
     fn apply_events(&mut self, events: &[u8]) -> Result<()> {

@@ -60,7 +60,9 @@ def find_agent(source: str, name: str) -> Agent:
     agent = getattr(child.load(source), name, None)
     form = f"def {name}(row, base_url, api_key)"
     if not callable(agent):
-        raise child.Fault(f"it has no function `{name}`", f"write `{form}`, or name yours after `:`")
+        raise child.Fault(
+            f"it has no function `{name}`", f"write `{form}`, or name yours after `:`"
+        )
     try:
         inspect.signature(agent).bind({}, "", "")
     except TypeError as error:
