@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::agents::client::Client;
-use crate::agents::run::{Case, Run, assert_close, assert_refused, during, turns};
+use crate::agents::run::{Case, Run, assert_close, assert_refused, during, repository, turns};
 
 /// Announces its episode on the pipe `tasks`, and then runs what it reads from a pipe of its own.
 const COMMAND: &str = r#"cd "$(dirname "$0")" && mkfifo "$OPENAI_API_KEY"
@@ -174,6 +174,16 @@ fn episodes_are_the_same_under_any_placement_and_may_run_ahead() {
     assert_eq!(stale.metrics.len(), 3);
     assert!(stale.metrics.iter().all(|step| step["tool_errors"] == 0.0));
     assert!(stale.metrics.iter().any(|step| step["staleness/max"] == 1.0));
+}
+
+#[test]
+fn a_mixture_of_experts_replays_the_routing_of_every_sequence() {
+    let mut case = case("agent_grpo").set("samples_per_prompt=8");
+    case.model = repository("tests/fixtures/models/qwen3_moe");
+    let nodes = r#"default = { group = "all", pp = 2, recompute = true }"#;
+    let run = play(case, 2, nodes, delegating).unwrap();
+    assert!(run.metric("sequences") > 1.0);
+    assert_eq!([run.metric("router/replayed"), run.metric("logprob_gap")], [1.0, 0.0]);
 }
 
 #[test]

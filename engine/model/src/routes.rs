@@ -29,6 +29,13 @@ pub struct Routes {
     experts: Vec<u16>,
 }
 
+impl Routes {
+    /// Whether these routes cover all the tokens of `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.tokens.starts_with(&other.tokens)
+    }
+}
+
 /// The experts that a decoder's passes have chosen. Only the replica's leader keeps any.
 #[derive(Default)]
 pub(crate) struct RouteLog {

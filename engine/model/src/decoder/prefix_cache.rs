@@ -11,6 +11,7 @@ use rollgraph_device::PAGE_TOKENS;
 
 use super::snapshots::PREFILL_STATES;
 use super::{CachedPrompt, Decoder};
+use crate::request::Response;
 
 #[derive(Default)]
 pub(super) struct PrefixCache {
@@ -70,7 +71,7 @@ impl Decoder {
 
     /// Removes a response as [`cancel`](Self::cancel) does, but leaves its prompt and its tokens in
     /// the prefix cache.
-    pub fn retire(&mut self, seq_id: usize) {
+    pub fn retire(&mut self, seq_id: usize) -> Option<Response> {
         self.catch_up_with_state(seq_id);
         if let Some((ids, cached)) = self.as_prompt(seq_id) {
             self.cache.retain(&cached.spans);
@@ -87,7 +88,7 @@ impl Decoder {
             *entries_added += 1;
             self.evict_while(Self::prefix_cache_is_over_budget);
         }
-        self.cancel(seq_id);
+        self.cancel(seq_id)
     }
 
     /// Evicts what older weights than `version` computed, and enough for the next pass of `slot`.

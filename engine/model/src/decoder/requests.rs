@@ -76,7 +76,8 @@ impl Decoder {
 
     /// Removes a response, whether it waits, runs or has stopped, and frees its pages. A response
     /// that still waits takes the others of its request with it. An unknown `seq_id` is ignored.
-    pub fn cancel(&mut self, seq_id: usize) {
+    /// Returns the response so far, if it had started.
+    pub fn cancel(&mut self, seq_id: usize) -> Option<Response> {
         let Some(sequence) = self.sequences.get(&seq_id) else {
             for slot in &mut self.slots {
                 slot.waiting.retain(|request| {
@@ -84,13 +85,13 @@ impl Decoder {
                     !(first..first + request.keys.len()).contains(&seq_id)
                 });
             }
-            return;
+            return None;
         };
         let slot = &mut self.slots[sequence.slot];
         slot.running.remove(&seq_id);
         for owner in slot.in_flight.iter_mut().flat_map(|pass| &mut pass.sampled_for) {
             owner.take_if(|owner| *owner == seq_id);
         }
-        self.take(seq_id);
+        Some(self.take(seq_id))
     }
 }

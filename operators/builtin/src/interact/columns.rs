@@ -152,6 +152,7 @@ fn sequence(args: &Args, tokenizer: &Tokenizer, episode: &mut EpisodeState) -> R
     response.finished = last.is_some_and(|last| last.done && (response.finished || last.success));
     let mut sequence = sampling::sequence(args, &episode.prompt, response, text)?;
     sequence.turns = turns;
+    sequence.sampled.iter_mut().for_each(|sampled| sampled.routes.append(&mut episode.routes));
     sequence.restarts = std::mem::take(&mut episode.restarts);
     sequence.episode = episode.summary.take().map(Into::into);
     Ok(sequence)

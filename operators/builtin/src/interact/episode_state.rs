@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rollgraph_environment::Feedback;
-use rollgraph_model::Response;
+use rollgraph_model::{Response, Routes};
 use rollgraph_runtime::{Prompt, Restart};
 
 #[derive(Default)]
@@ -27,6 +27,8 @@ pub(super) struct EpisodeState {
     pub(super) summary: Option<String>,
     /// Where an agent's episode goes on after another prompt.
     pub(super) restarts: Vec<Restart>,
+    /// In a mixture of experts, the routing of an agent's calls.
+    pub(super) routes: Vec<Arc<Routes>>,
     /// How an agent's episode ended, if it never called the model.
     pub(super) without_turns: Option<Feedback>,
 }

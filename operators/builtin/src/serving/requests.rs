@@ -3,10 +3,11 @@
 //! Only the replica's first rank has the endpoint. Between decode steps it decides on [`Order`]s,
 //! which are broadcast, and which every rank applies to its own decoder.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
 
 use rollgraph_endpoint::{Choice, Filters, Generation, SamplingSettings, Token};
-use rollgraph_model::{Decoder, Progress, Request, Sampling};
+use rollgraph_model::{Decoder, Progress, Request, Response, Routes, Sampling};
 use serde::{Deserialize, Serialize};
 
 use crate::sampling::GREEDY_BELOW;
@@ -18,6 +19,8 @@ pub(crate) enum Order {
         prompt: Vec<u32>,
         keys: Vec<u64>,
         settings: SamplingSettings,
+        /// The seed of the episode that asks, if one does.
+        episode: Option<u64>,
     },
     /// The response has met a stop string, and goes to the prefix cache.
     Retire(usize),
@@ -31,6 +34,10 @@ pub(crate) struct Requests {
     choices: BTreeMap<usize, Choice>,
     /// On the first rank, the choices of each [`Order::Add`] that has not been applied yet.
     arriving: VecDeque<Vec<Choice>>,
+    /// The episode of each of the decoder's responses that has one.
+    episodes: HashMap<usize, u64>,
+    /// In a mixture of experts, on the replica's leader, the routing of each episode's responses.
+    routes: HashMap<u64, Vec<Arc<Routes>>>,
 }
 
 /// The filters of `sampling`, as an endpoint has them.
@@ -42,18 +49,24 @@ pub(crate) fn filters(sampling: Sampling) -> Filters {
 
 impl Requests {
     pub(crate) fn new(decoder: Decoder) -> Self {
-        Self { decoder, choices: BTreeMap::new(), arriving: VecDeque::new() }
+        Self {
+            decoder,
+            choices: BTreeMap::new(),
+            arriving: VecDeque::new(),
+            episodes: HashMap::new(),
+            routes: HashMap::new(),
+        }
     }
 
     /// On the first rank: the order that starts `generation`, unless its client has left already.
     pub(crate) fn admit(&mut self, generation: Generation) -> Option<Order> {
-        let Generation { prompt, settings, choices } = generation;
+        let Generation { prompt, settings, choices, episode } = generation;
         if choices.iter().any(Choice::is_abandoned) {
             return None;
         }
         let keys = choices.iter().map(Choice::key).collect();
         self.arriving.push_back(choices);
-        Some(Order::Add { prompt, keys, settings })
+        Some(Order::Add { prompt, keys, settings, episode })
     }
 
     /// On the first rank: passes the new tokens on, and returns the orders that remove the
@@ -77,12 +90,13 @@ impl Requests {
     /// On every rank: carries `order` out.
     pub(crate) fn apply(&mut self, order: Order) {
         match order {
-            Order::Retire(seq_id) => self.decoder.retire(seq_id),
-            Order::Cancel(seq_id) => self.decoder.cancel(seq_id),
-            Order::Add { prompt, keys, settings } => {
+            Order::Retire(seq_id) => self.remove(seq_id, Decoder::retire),
+            Order::Cancel(seq_id) => self.remove(seq_id, Decoder::cancel),
+            Order::Add { prompt, keys, settings, episode } => {
                 let request = Request { prompt: &prompt, keys };
                 let seq_ids =
                     self.decoder.add_with(&request, sampling(&settings), settings.top_logprobs);
+                self.episodes.extend(seq_ids.clone().filter_map(|seq_id| Some((seq_id, episode?))));
                 self.choices.extend(seq_ids.zip(self.arriving.pop_front().unwrap_or_default()));
             }
         }
@@ -95,7 +109,21 @@ impl Requests {
         {
             forward(progress, &mut choice);
         }
-        self.decoder.retire(seq_id);
+        self.remove(seq_id, Decoder::retire);
+    }
+
+    /// The routing of all responses to the episode that has `seed`, for routing replay.
+    pub(crate) fn take_routes(&mut self, seed: u64) -> Vec<Arc<Routes>> {
+        self.routes.remove(&seed).unwrap_or_default()
+    }
+
+    fn remove(&mut self, seq_id: usize, how: fn(&mut Decoder, usize) -> Option<Response>) {
+        let routes = how(&mut self.decoder, seq_id).and_then(|response| response.routes);
+        if let Some((episode, routes)) = self.episodes.remove(&seq_id).zip(routes) {
+            let all = self.routes.entry(episode).or_default();
+            all.retain(|earlier| !routes.covers(earlier));
+            all.push(routes);
+        }
     }
 }
 

@@ -114,7 +114,8 @@ impl Service {
             };
             let choices = (0..request.n).map(choice).collect();
             let settings = settings.clone();
-            (self.submit)(Generation { prompt: prompt.ids.clone(), settings, choices });
+            let episode = link.episode.as_ref().map(|episode| episode.seed);
+            (self.submit)(Generation { prompt: prompt.ids.clone(), settings, choices, episode });
         }
         let prompts = prompts.into_iter().map(|(prompt, _)| prompt).collect();
         Ok(Reply::new(&self.model, random, request.format, prompts, request.n, received))

@@ -18,6 +18,8 @@ pub struct Generation {
     pub settings: SamplingSettings,
     /// One for each response.
     pub choices: Vec<Choice>,
+    /// The seed of the episode whose key the request brought, if any.
+    pub episode: Option<u64>,
 }
 
 /// A sampled token.

@@ -25,7 +25,7 @@ pub struct EpisodeLimits {
 /// The calls that are made with one key.
 pub struct Episode {
     api_key: String,
-    seed: u64,
+    pub(crate) seed: u64,
     pub(crate) limits: EpisodeLimits,
     /// The chat template's variables in the calls that do not set them.
     pub(crate) template_kwargs: TemplateKwargs,

@@ -65,6 +65,7 @@ pub(super) struct AgentDriver {
 struct RunningEpisode {
     prompt: Arc<Prompt>,
     episode: Arc<Episode>,
+    seed: u64,
     began: Instant,
     _run: AgentRun,
 }
@@ -143,11 +144,17 @@ impl AgentDriver {
         let mut events = Vec::from_iter(orders.into_iter().map(Event::Decoder));
         let mut groups = HashSet::new();
         let mut failure = None;
-        for (id, RunningEpisode { prompt, episode, .. }, result, timed_out) in ended {
+        for (id, RunningEpisode { prompt, episode, seed, .. }, result, timed_out) in ended {
             let ending = self.ending(&prompt, result);
             groups.insert(id.0);
             failure = ending.errors.first().cloned().or(failure);
-            let record = EpisodeRecord { sequences: episode.sequences(), ending, timed_out };
+            let record = EpisodeRecord {
+                sequences: episode.sequences(),
+                ending,
+                timed_out,
+                seed,
+                routes: Vec::new(),
+            };
             events.push(Event::Ended(id, record));
         }
         self.admit()?;
@@ -175,7 +182,7 @@ impl AgentDriver {
             let _run =
                 agent.play(task, move |result| drop(sender.send(Arrival::Result(id, result))))?;
             self.running
-                .insert(id, RunningEpisode { prompt, episode, began: Instant::now(), _run });
+                .insert(id, RunningEpisode { prompt, episode, seed, began: Instant::now(), _run });
         }
         Ok(())
     }

@@ -87,7 +87,8 @@ impl RunningRollouts for AgentEpisodes {
         for event in sampling::decode_events(events)? {
             match event {
                 Event::Decoder(order) => self.requests.apply(order),
-                Event::Ended((group_id, sample), record) => {
+                Event::Ended((group_id, sample), mut record) => {
+                    record.routes = self.requests.take_routes(record.seed);
                     let group = self.groups.get_mut(&group_id);
                     let (_, records) = group.expect("an event is of a submitted prompt");
                     records[sample] = Some(record);

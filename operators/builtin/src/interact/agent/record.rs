@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rollgraph_endpoint::TokenSequence;
 use rollgraph_environment::Feedback;
 use rollgraph_error::Result;
-use rollgraph_model::{Response, mix};
+use rollgraph_model::{Response, Routes, mix};
 use rollgraph_pretrained::Tokenizer;
 use rollgraph_runtime::{Prompt, Restart};
 use serde::{Deserialize, Serialize};
@@ -20,15 +20,19 @@ pub(super) struct EpisodeRecord {
     /// The episode's reward and success, or how the agent failed.
     pub(super) ending: Feedback,
     pub(super) timed_out: bool,
+    pub(super) seed: u64,
+    /// The routing of a mixture of experts, which each rank takes from its own decoder.
+    #[serde(skip)]
+    pub(super) routes: Vec<Arc<Routes>>,
 }
 
 impl EpisodeRecord {
     /// The episode of `row`, with its sequences one after another in one response.
     pub(super) fn into_episode(self, row: &Prompt, tokenizer: &Tokenizer) -> Result<EpisodeState> {
-        let Self { sequences, ending, timed_out } = self;
+        let Self { sequences, ending, timed_out, routes, .. } = self;
         let mut prompt = row.clone();
         let mut episode =
-            EpisodeState { timed_out, has_goal: true, calls: 1, ..Default::default() };
+            EpisodeState { timed_out, has_goal: true, calls: 1, routes, ..Default::default() };
         let mut response = Response::default();
         let mut actions = HashSet::new();
         for sequence in &sequences {
