@@ -32,9 +32,11 @@ pub fn qwen(size: &str) -> TempDir {
         "0.5B" => (896, 4864, 24, 14, 2, 151_936, true),
         "1.5B" => (1536, 8960, 28, 12, 2, 151_936, true),
         "3B" => (2048, 11_008, 36, 16, 2, 151_936, true),
+        // 3B with more layers: the least that fits one GPU only by offloading.
+        "3.6B" => (2048, 11_008, 43, 16, 2, 151_936, true),
         "7B" => (3584, 18_944, 28, 28, 4, 152_064, false),
         "Qwen1.5-7B" => (4096, 11_008, 32, 32, 32, 151_936, false),
-        _ => panic!("there is no model {size}: write 0.5B, 1.5B, 3B, 7B or Qwen1.5-7B"),
+        _ => panic!("there is no model {size}: write 0.5B, 1.5B, 3B, 3.6B, 7B or Qwen1.5-7B"),
     };
     let config = json!({"model_type": "qwen2", "hidden_size": hidden, "intermediate_size": ffn,
         "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,

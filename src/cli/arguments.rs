@@ -187,6 +187,9 @@ pub(crate) struct JobFlags {
     /// [default: auto]
     #[arg(long, value_parser = ["auto", "f32", "bf16"], help_heading = "Task")]
     pub(crate) precision: Option<String>,
+    /// On GPUs, make the sampler's log-probabilities exactly the trainer's, as on CPUs; this is slower
+    #[arg(long, help_heading = "Task")]
+    pub(crate) batch_invariant: bool,
     /// Change one of the graph's parameters, or any key as NODE.KEY or NODE.TERM.KEY
     #[arg(long, value_name = "NAME=VALUE", help_heading = "Task")]
     pub(crate) set: Vec<String>,

@@ -230,6 +230,7 @@ impl JobFlags {
             None if settings.gpus.is_some() == was_on_gpus => settings.precision,
             _ => settings.fastest_precision(),
         };
+        settings.batch_invariant |= self.batch_invariant;
         settings.seed = self.seed.unwrap_or(settings.seed);
         let memory = self.memory.iter().try_for_each(|memory| settings.set_memory(memory));
         memory.map_err(|error| error.context("`--memory`"))?;

@@ -5,6 +5,7 @@ mod case;
 mod equivalence;
 mod faults;
 mod gpu_kernels;
+mod gpu_storage;
 mod gpus;
 mod library;
 mod memory;

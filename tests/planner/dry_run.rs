@@ -47,26 +47,26 @@ fn a_7b_model_fits_on_one_gpu_with_lora() {
 #[test]
 fn a_7b_model_fits_in_full_on_eight_gpus_under_both_presets() {
     let colocated = run("7B", 8, "colocated", "").layouts;
-    assert_eq!(colocated, "generate dp4,tp2; reference dp8,zero3; update dp8,zero3");
+    assert_eq!(colocated, "generate dp8; reference dp8; update dp8,zero2");
     let split = run("7B", 8, "split", "").layouts;
-    assert_eq!(split, "generate dp4; reference dp4,zero3; update dp4,zero3");
+    assert_eq!(split, "generate dp4; reference dp4,zero3; update dp4,zero2");
 }
 
 #[test]
-fn a_3b_model_fits_on_one_gpu_by_offloading() {
-    let Outcome { layouts, counts, .. } = run("3B", 1, "colocated", "");
+fn a_model_a_little_too_large_fits_on_one_gpu_by_offloading() {
+    let Outcome { layouts, counts, .. } = run("3.6B", 1, "colocated", "");
     assert_eq!(layouts, "generate dp1; reference dp1,offload; update dp1,offload");
-    // Two moments for each of 3.09 billion weights.
-    assert!((counts.pinned_bytes as f64 / 24.7e9 - 1.0).abs() < 0.01, "{counts:?}");
+    // Two moments for each of 3.63 billion weights.
+    assert!((counts.pinned_bytes as f64 / 29.0e9 - 1.0).abs() < 0.01, "{counts:?}");
 }
 
 #[test]
 fn responses_that_outgrow_the_memory_are_preempted_and_finish() {
-    // Qwen1.5 has no grouped-query attention, so a token takes 1 MB and few of them fill the cache.
-    let params = "lora_rank=16 prompts_per_step=20 max_new_tokens=66";
+    // Qwen1.5 has no grouped-query attention, so a token takes 0.5 MB and few of them fill the cache.
+    let params = "lora_rank=16 prompts_per_step=76 max_new_tokens=69";
     let Outcome { preemptions, response_tokens, peak_bytes, .. } =
         run("Qwen1.5-7B", 1, "colocated", params);
-    assert!(preemptions > 0.0 && response_tokens == 66.0, "{preemptions} {peak_bytes}");
+    assert!(preemptions > 0.0 && response_tokens == 69.0, "{preemptions} {peak_bytes}");
 }
 
 #[test]

@@ -47,9 +47,9 @@ fn plan_gives_the_same_bytes_in_text_and_json_and_its_peak_fits() {
     for key in ["predicted_peak_bytes", "needed_bytes", "usable_bytes"] {
         assert!(row.contains(&format!("{:.1} GiB", bytes(key) / GIB)), "{key}: {row}\n{json}");
     }
-    // The weights in f32 and in bf16 take 44.6 GB, and the KV cache most of the rest.
-    assert!(45e9 < bytes("needed_bytes") && bytes("needed_bytes") < 52e9, "{json}");
-    assert!(65e9 < bytes("predicted_peak_bytes"), "{json}");
+    // The weights take 15.2 GB, and their merged copy and the KV cache most of the rest.
+    assert!(15.2e9 < bytes("needed_bytes") && bytes("needed_bytes") < 22e9, "{json}");
+    assert!(60e9 < bytes("predicted_peak_bytes"), "{json}");
     assert!(bytes("predicted_peak_bytes") <= bytes("usable_bytes"), "{json}");
 }
 
@@ -69,13 +69,12 @@ fn check_refuses_eight_whole_replicas_and_passes_the_preset_that_shards_them() {
         let line = format!("explain {job} --format json {flags}");
         serde_json::from_str(&rollgraph(model.path(), &line).1).unwrap()
     };
-    // Of 7.62 billion weights, the actor holds 16 bytes each and the reference 4. All but the 0.54
-    // billion of the embedding take 2 more in each.
+    // Of 7.62 billion weights, the actor holds 18 bytes each and the reference 2.
     let whole = explain("--placement whole.toml");
     let held = whole["memory_bytes"][0].as_object().unwrap().values();
     let held: f64 = held.map(|bytes| bytes.as_f64().unwrap()).sum();
-    assert!((held / (20.0 * 7.616e9 + 4.0 * 7.071e9) - 1.0).abs() < 1e-3, "{held}");
-    assert!(whole["predicted"]["shortfall_bytes"].as_f64() > Some(100e9));
+    assert!((held / (20.0 * 7.616e9) - 1.0).abs() < 1e-3, "{held}");
+    assert!(whole["predicted"]["shortfall_bytes"].as_f64() > Some(75e9));
     assert_eq!(explain("")["predicted"]["shortfall_bytes"], 0);
 }
 
@@ -119,7 +118,7 @@ fn heads_too_large_for_the_gpu_kernels_are_refused_before_any_weights_load() {
 #[test]
 fn a_response_that_alone_outgrows_the_kv_cache_is_refused() {
     let model = model();
-    // The weights leave 2.4 GB, and 30,000 tokens take 3.4 GB of keys and values.
+    // The weights leave 1.4 GB, and 30,000 tokens take 1.7 GB of keys and values.
     let check = |tokens: usize| {
         let graph = format!(
             "[models]\nactor = {{ role = 'actor' }}\n[nodes.data]\nop = 'prompts'\ncount = 1\n\
@@ -129,7 +128,7 @@ fn a_response_that_alone_outgrows_the_kv_cache_is_refused() {
         fs::write(model.path().join("g.toml"), graph).unwrap();
         rollgraph(
             model.path(),
-            "check g.toml --model . --data data.jsonl --devices cuda:0 --memory 54GB",
+            "check g.toml --model . --data data.jsonl --devices cuda:0 --memory 20GB",
         )
     };
     assert_eq!((check(1000).0, check(30_000).0), (0, 2));
@@ -137,7 +136,7 @@ fn a_response_that_alone_outgrows_the_kv_cache_is_refused() {
 
 #[test]
 fn offloading_counts_against_the_memory_of_the_host() {
-    let model = qwen("3B");
+    let model = qwen("3.6B");
     let plan = |host_gb: usize| {
         let cluster =
             rollgraph_plan::CLUSTERS[1].1.replace("gpus_per_node = 8", "gpus_per_node = 1");
@@ -147,8 +146,8 @@ fn offloading_counts_against_the_memory_of_the_host() {
         rollgraph(model.path(), &format!("plan {TASK} --cluster c.toml --json"))
     };
     let json: Value = serde_json::from_str(&plan(100).1).unwrap();
-    // The actor's two moments and the reference's weights, in f32.
-    assert!((json["host_bytes"].as_f64().unwrap() / (12.0 * 3.086e9) - 1.0).abs() < 0.01, "{json}");
+    // The actor's two moments in f32, and the reference's weights in bf16.
+    assert!((json["host_bytes"].as_f64().unwrap() / (10.0 * 3.625e9) - 1.0).abs() < 0.01, "{json}");
     let (status, _, stderr) = plan(1);
     assert!(status == 2 && stderr.contains("no placement fits"), "{stderr}");
 }

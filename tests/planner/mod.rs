@@ -1,7 +1,7 @@
 //! The planner and the harness. Memory is compared with real runs; time only in benchmarks.
 
 mod commands;
-mod dry_run;
+pub(crate) mod dry_run;
 mod fitting;
 mod fuzz;
 mod model;

@@ -9,7 +9,6 @@
 // addresses in shared memory would not fit in the registers.
 
 #define PAGE_TOKENS 64
-#define LOG2_E 1.44269504088896341f
 #define LN_2 0.693147180559945309f
 // A warp has registers for the sums of 128 columns, so SLICES warps share the rows of a wider head.
 // Each of them computes the same scores.

@@ -1,6 +1,7 @@
 // Loops and reductions. No sum uses atomics on floats, so a kernel gives the same bits every time.
 
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
+#define LOG2_E 1.44269504088896341f
 #define LANE ((int)threadIdx.x % 32)
 #define WARP ((int)threadIdx.x / 32)
 #define UNROLL _Pragma("unroll")

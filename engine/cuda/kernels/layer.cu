@@ -63,27 +63,42 @@ DEVICE float inner_derivative(i64 function, float x) {
   return function == SILU ? 1.0f : GELU_SCALE * (1.0f + 3.0f * GELU_CUBIC * x * x);
 }
 
-// y = f(gate) * up, or f(up) with a null `gate`.
-KERNEL(activate_forward, 256, struct Values y, gate, up; i64 len, function;) {
+// f(gate) * up, or f(up) unless `is_gated`.
+DEVICE float activated(i64 function, int is_gated, float gate, float up) {
+  float x = is_gated ? gate : up;
+  return x * sigmoid(inner(function, x)) * (is_gated ? up : 1.0f);
+}
+
+// Replaces `gate` and `up` by their gradients, and `dy` by y.
+DEVICE void differentiate(i64 function, int is_gated, float* gate, float* up, float* dy) {
+  float x = is_gated ? *gate : *up, factor = is_gated ? *up : 1.0f;
+  float sigma = sigmoid(inner(function, x)), value = x * sigma;
+  float derivative = sigma + value * (1.0f - sigma) * inner_derivative(function, x);
+  *gate = *dy * factor * derivative;
+  *up = is_gated ? *dy * value : *gate;
+  *dy = value * factor;
+}
+
+// Where value `i` is, if rows of `cols` values are `stride` apart.
+DEVICE i64 strided(i64 i, i64 cols, i64 stride) { return cols == stride ? i : i + i / cols * (stride - cols); }
+
+// `y` is dense, and the rows of `gate` and `up` are `stride` apart. `gate` may be null.
+KERNEL(activate_forward, 256, struct Values y, gate, up; i64 len, cols, stride, function;) {
   EACH_IN_GRID(i, a.len) {
-    float up = value_at(a.up, i), x = a.gate.tagged ? value_at(a.gate, i) : up;
-    set_value(a.y, i, x * sigmoid(inner(a.function, x)) * (a.gate.tagged ? up : 1.0f));
+    i64 at = strided(i, a.cols, a.stride);
+    float gate = a.gate.tagged ? value_at(a.gate, at) : 0.0f;
+    set_value(a.y, i, activated(a.function, a.gate.tagged != 0, gate, value_at(a.up, at)));
   }
 }
 
 // Replaces `gate` and `up` by their gradients, and `dy` by y.
-KERNEL(activate_backward, 256, struct Values dy, gate, up; i64 len, function;) {
+KERNEL(activate_backward, 256, struct Values dy, gate, up; i64 len, cols, stride, function;) {
   EACH_IN_GRID(i, a.len) {
-    float dy = value_at(a.dy, i), up = value_at(a.up, i), x = a.gate.tagged ? value_at(a.gate, i) : up;
-    float sigma = sigmoid(inner(a.function, x)), value = x * sigma;
-    float derivative = sigma + value * (1.0f - sigma) * inner_derivative(a.function, x);
-    if (a.gate.tagged) {
-      set_value(a.dy, i, value * up);
-      set_value(a.up, i, dy * value);
-      set_value(a.gate, i, dy * up * derivative);
-    } else {
-      set_value(a.dy, i, value);
-      set_value(a.up, i, dy * derivative);
-    }
+    i64 at = strided(i, a.cols, a.stride);
+    float dy = value_at(a.dy, i), up = value_at(a.up, at), gate = a.gate.tagged ? value_at(a.gate, at) : 0.0f;
+    differentiate(a.function, a.gate.tagged != 0, &gate, &up, &dy);
+    set_value(a.dy, i, dy);
+    set_value(a.up, at, up);
+    if (a.gate.tagged) set_value(a.gate, at, gate);
   }
 }

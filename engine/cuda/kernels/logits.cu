@@ -12,9 +12,9 @@ DEVICE float largest(const float* logits, int width) {
 }
 
 DEVICE struct Softmax softmax_of(const float* logits, int width, float scale) {
-  struct Softmax stats = {largest(logits, width) * scale, 0.0f, 0.0f};
+  struct Softmax stats = {rounded_product(largest(logits, width), scale), 0.0f, 0.0f};
   EACH_IN_BLOCK(i, width) {
-    float z = logits[i] * scale - stats.max, weight = expf(z);
+    float z = rounded_product(logits[i], scale) - stats.max, weight = rounded_product(expf(z), 1.0f);
     stats.sum += weight;
     stats.weighted += weight * z;
   }

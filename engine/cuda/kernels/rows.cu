@@ -102,14 +102,17 @@ KERNEL(rotate_heads, 256, struct Values x; const float* angles; i64 width, head_
   }
 }
 
-KERNEL(adamw_step, 256, float *weights, *gradient, *first, *second; i64 len;
+// Unless it is null, `working` gets the new weights too, rounded to its dtype.
+KERNEL(adamw_step, 256, float *weights, *gradient, *first, *second; struct Values working; i64 len;
        double gain_first, gain_second, rate, root_scale, decay, scale, epsilon;) {
   EACH_IN_GRID(i, a.len) {
     float g = a.gradient[i] * (float)a.scale, m = a.first[i], v = a.second[i];
     m += (float)a.gain_first * (g - m);
     v += (float)a.gain_second * (g * g - v);
     float step = (float)a.rate * m / (sqrtf(v) * (float)a.root_scale + (float)a.epsilon);
-    a.weights[i] = a.weights[i] * (float)a.decay - step;
+    float weight = a.weights[i] * (float)a.decay - step;
+    a.weights[i] = weight;
+    if (a.working.tagged) set_value(a.working, i, weight);
     a.gradient[i] = 0.0f;
     a.first[i] = m;
     a.second[i] = v;

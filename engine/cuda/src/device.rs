@@ -5,16 +5,18 @@ use std::ops::{Deref, Range};
 
 use rollgraph_comm::Group;
 use rollgraph_device::{
-    Activation, AdamStep, AttentionOutput, BucketEntry, Buffer, Bursts, Collective, DType, Device,
-    Heads, KernelShape, LogitGradient, MOMENT_BLOCK_WORDS, MomentRegion, NormParams, Pages, Pinned,
-    Qkv, SamplingParams, Segment, SegmentNode, Sinks, SliceMut, Softmax, View, bf16_bits,
+    Activation, AdamStep, AttentionOutput, BucketEntry, Buffer, Bursts, Collective, Columns, DType,
+    Device, FusedKernels, Heads, KernelShape, LogitGradient, MOMENT_BLOCK_WORDS, MomentRegion,
+    NormParams, Pages, Pinned, Qkv, SamplingParams, Segment, SegmentNode, Sinks, SliceMut, Softmax,
+    View, bf16_bits,
 };
 use rollgraph_error::Result;
 
-use crate::dtypes::Values;
+use crate::dtypes::{WIDE, suits_wide_loads};
 use crate::gemm::needs_padding;
 use crate::gpu::Gpu;
-use crate::stream::{offset, words};
+use crate::stream::words;
+use crate::switches::FastKernel;
 use crate::{Address, Cost, Grid, HostValues, NcclCall, startup_check};
 
 /// The number of rows that one thread adds up.
@@ -48,11 +50,15 @@ impl Gpu {
         let dequantized = from.dtype().is_quantized().then(|| stream.as_dtype(from, dtype));
         let from = dequantized.as_ref().map_or(from, |own| own.view());
         let mut to = self.scratch_of(rows * cols, dtype);
-        let arguments =
-            words![stream.values_mut(&mut to), stream.values(from), table, cols, from.stride()];
-        let grid = Grid::rows(rows, cols).costing(Cost::of(&[to.view(); 2]));
+        let operands = [stream.values_mut(&mut to), stream.values(from)];
+        let is_wide = stream.switches.is_fast(FastKernel::Rows)
+            && suits_wide_loads(&operands, &[cols, from.stride()]);
+        let (kernel, threads) =
+            if is_wide { (c"gather_rows_wide", cols / WIDE) } else { (c"gather_rows", cols) };
+        let arguments = words![operands[0], operands[1], table, cols, from.stride()];
+        let grid = Grid::rows(rows, threads).costing(Cost::of(&[to.view(); 2]));
         // SAFETY: the caller vouches for the table, and `to` has a row for each of its words.
-        unsafe { stream.launch(c"gather_rows", grid, &arguments) };
+        unsafe { stream.launch(kernel, grid, &arguments) };
         to
     }
 
@@ -74,18 +80,6 @@ impl Gpu {
         // SAFETY: there are two values for each pair of a frequency and a position.
         unsafe { self.stream.launch(c"rotary_angles", grid, &arguments) };
         angles
-    }
-
-    /// The kernels' `Norm`, and the rows of `x`.
-    fn norm_of(
-        &self,
-        NormParams { weight, epsilon, kind }: NormParams,
-        x: &Buffer,
-    ) -> ([u64; 5], usize) {
-        let address = self.stream.dense(weight);
-        let norm =
-            words![address, weight.len(), kind.subtracts_mean(), epsilon, kind.weight_offset()];
-        (norm, x.matrix(weight.len()).rows())
     }
 }
 
@@ -127,6 +121,10 @@ impl Device for Gpu {
         self.precision.into()
     }
 
+    fn fused(&self) -> Option<&dyn FusedKernels> {
+        Some(self)
+    }
+
     fn check_kernels(&self, shapes: &[KernelShape]) -> Result<()> {
         startup_check::run(self, &self.stream.switches, shapes)
     }
@@ -148,7 +146,6 @@ impl Device for Gpu {
         let bytes: &[u8] =
             rounded.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
         let bytes = &bytes[..to.dtype().bytes(to.len())];
-        self.stream.values_mut(to);
         let to = self.stream.address(to.view());
         if !values.is_empty() {
             self.stream.queue(|driver| {
@@ -172,9 +169,6 @@ impl Device for Gpu {
 
     fn clear(&self, values: &mut Buffer, range: Range<usize>) {
         let bytes = values.dtype().bytes(range.len());
-        if values.dtype() == DType::F32 {
-            self.stream.write(values);
-        }
         let start = self.stream.address(values.slice(range.clone()));
         if !start.is_multiple_of(4) || !bytes.is_multiple_of(4) {
             // The driver clears whole words.
@@ -266,12 +260,7 @@ impl Device for Gpu {
     }
 
     fn add(&self, to: &mut Buffer, from: View) {
-        assert_eq!(to.len(), from.len());
-        let arguments =
-            words![self.stream.values_mut(to), self.stream.dense_values(from), from.len()];
-        let grid = Grid::values(from.len()).costing(Cost::of(&[from, to.view(), to.view()]));
-        // SAFETY: the buffers are equally long.
-        unsafe { self.stream.launch(c"add_values", grid, &arguments) };
+        self.sum_into(to, None, from);
     }
 
     fn scale(&self, values: &mut Buffer, factor: f32) {
@@ -310,15 +299,7 @@ impl Device for Gpu {
     }
 
     fn sum_of_squares(&self, values: View) -> Result<f64> {
-        let stream = &self.stream;
-        let widened = stream.widened(values);
-        let values = widened.view();
-        let grid = Grid::values(values.len()).costing(Cost::of(&[values]));
-        let mut sums = self.scratch(grid.blocks[0] as usize);
-        let arguments = words![stream.write(&mut sums), stream.dense(values), values.len()];
-        // SAFETY: there is a sum for each block.
-        unsafe { stream.launch(c"sum_squares", grid, &arguments) };
-        Ok(stream.to_vec(sums.view())?.into_iter().map(f64::from).sum())
+        self.launch_squares(&[values])
     }
 
     fn cast(&self, values: View, dtype: DType) -> Buffer {
@@ -331,11 +312,16 @@ impl Device for Gpu {
     }
 
     fn linear(&self, x: View, weights: &[View]) -> Vec<Buffer> {
-        let rows = x.rows();
-        let x = self.activations(x);
+        let x = self.stream.as_dtype(x, self.storage_dtype());
         let output = |w: &View| {
-            let mut y = self.scratch(rows * w.rows());
-            self.multiply(&x, &self.weights(*w).transposed(), &mut y, false);
+            let width = w.rows();
+            let mut y = self.scratch(x.view().rows() * width);
+            self.packed_linear(
+                x.view(),
+                &[*w],
+                Columns { matrix: &mut y, width, cols: 0..width },
+                false,
+            );
             y
         };
         weights.iter().map(output).collect()
@@ -350,53 +336,15 @@ impl Device for Gpu {
     }
 
     fn norm(&self, norm: NormParams, x: &Buffer) -> Buffer {
-        let stream = &self.stream;
-        let (norm, rows) = self.norm_of(norm, x);
-        let mut y = self.scratch(x.len());
-        let arguments =
-            [norm.as_slice(), &words![stream.values_mut(&mut y), stream.values(x.view()), rows]]
-                .concat();
-        let grid = Grid::warps(rows).costing(Cost::of(&[x.view(), y.view()]));
-        // SAFETY: both are whole rows as long as the weight.
-        unsafe { stream.launch(c"norm_forward", grid, &arguments) };
-        y
+        self.launch_norm(norm, x, None, x.dtype()).0
     }
 
     fn norm_backward(&self, norm: NormParams, x: &Buffer, d: &mut Buffer, dweight: &mut Buffer) {
-        assert!(d.len() == x.len() && dweight.len() == norm.weight.len(), "shapes disagree");
-        let stream = &self.stream;
-        let (norm, rows) = self.norm_of(norm, x);
-        let mut dweight_rows = self.scratch(x.len());
-        let rest = words![
-            stream.values_mut(d),
-            stream.write(&mut dweight_rows),
-            stream.values(x.view()),
-            rows
-        ];
-        let grid = Grid::warps(rows).costing(Cost::of(&[
-            x.view(),
-            d.view(),
-            d.view(),
-            dweight_rows.view(),
-        ]));
-        // SAFETY: all three are whole rows as long as the weight.
-        unsafe { stream.launch(c"norm_backward", grid, &[&norm[..], &rest].concat()) };
-        self.add_rows(dweight, &dweight_rows);
+        self.launch_norm_backward(norm, x, d, None, Some(dweight));
     }
 
     fn activate(&self, f: Activation, gate: Option<&Buffer>, up: &Buffer) -> Buffer {
-        assert!(gate.is_none_or(|gate| gate.len() == up.len()), "shapes disagree");
-        let stream = &self.stream;
-        let mut y = self.scratch(up.len());
-        let cost = Cost::of(&[y.view(), up.view(), up.view()][..2 + usize::from(gate.is_some())]);
-        let gate = gate.map_or(Values::NONE, |gate| stream.values(gate.view()));
-        let arguments =
-            words![stream.values_mut(&mut y), gate, stream.values(up.view()), up.len(), f];
-        // SAFETY: the buffers are equally long.
-        unsafe {
-            stream.launch(c"activate_forward", Grid::values(up.len()).costing(cost), &arguments)
-        };
-        y
+        self.launch_activation(f, (gate.map(Buffer::view), up.view()))
     }
 
     fn activate_backward(
@@ -406,15 +354,9 @@ impl Device for Gpu {
         up: &mut Buffer,
         dy: &mut Buffer,
     ) {
-        let stream = &self.stream;
-        let len = up.len();
-        assert!(dy.len() == len && gate.as_ref().is_none_or(|gate| gate.len() == len));
-        let inputs = 1 + usize::from(gate.is_some());
-        let cost = Cost::bytes(2 * (dy.dtype().bytes(len) + inputs * up.dtype().bytes(len)));
-        let gate = gate.map_or(Values::NONE, |gate| stream.values_mut(gate));
-        let arguments = words![stream.values_mut(dy), gate, stream.values_mut(up), len, f];
-        // SAFETY: the buffers are equally long.
-        unsafe { stream.launch(c"activate_backward", Grid::values(len).costing(cost), &arguments) };
+        let inputs = (gate.as_deref().map(Buffer::view), up.view());
+        // SAFETY: both inputs are borrowed mutably.
+        unsafe { self.launch_activation_backward(f, inputs, dy) };
     }
 
     fn angles(&self, frequencies: &[f32], positions: &[usize]) -> Buffer {
@@ -436,18 +378,20 @@ impl Device for Gpu {
                 && turned <= head_dim
                 && turned.is_multiple_of(2)
         );
-        let arguments = words![
-            self.stream.values_mut(x),
-            self.stream.dense(angles),
-            width,
-            head_dim,
-            turned / 2,
-            sign
-        ];
+        let operands = [self.stream.values_mut(x), self.stream.values(angles)];
+        let is_wide = self.stream.switches.is_fast(FastKernel::Packing)
+            && suits_wide_loads(&operands, &[head_dim, turned / 2]);
+        let (kernel, threads) = if is_wide {
+            (c"rotate_heads_wide", width / 2 / WIDE)
+        } else {
+            (c"rotate_heads", width / 2)
+        };
+        let arguments =
+            words![operands[0], self.stream.dense(angles), width, head_dim, turned / 2, sign];
         let cost = Cost::of(&[x.view(), x.view(), angles]);
-        let grid = Grid::rows(tokens, width / 2).costing(cost);
+        let grid = Grid::rows(tokens, threads).costing(cost);
         // SAFETY: each token has its angles and whole heads.
-        unsafe { self.stream.launch(c"rotate_heads", grid, &arguments) };
+        unsafe { self.stream.launch(kernel, grid, &arguments) };
     }
 
     fn attend(
@@ -495,21 +439,7 @@ impl Device for Gpu {
     }
 
     fn adamw(&self, step: AdamStep, weights: SliceMut, gradient: SliceMut, moments: &mut Buffer) {
-        let stream = &self.stream;
-        let len = weights.range.len();
-        assert!(gradient.range.len() == len && moments.len() == 2 * len, "shapes disagree");
-        let weights = stream.write_range(weights.buffer, &weights.range);
-        let gradient = stream.write_range(gradient.buffer, &gradient.range);
-        let first = stream.write(moments);
-        let coefficients = step.coefficients().map(|value| words![value]);
-        let arguments = [
-            &words![weights, gradient, first, offset(first, len), len],
-            coefficients.as_flattened(),
-        ]
-        .concat();
-        let grid = Grid::values(len).costing(Cost::bytes(32 * len));
-        // SAFETY: all four have `len` values.
-        unsafe { stream.launch(c"adamw_step", grid, &arguments) };
+        self.launch_adamw(step, weights, gradient, moments, None);
     }
 
     fn adamw_8bit(
@@ -544,6 +474,16 @@ impl Device for Gpu {
         let call = (count > 0).then_some(NcclCall::AllReduce { values, count });
         // SAFETY: the range lies within the buffer.
         unsafe { self.collective(group, call.as_slice()) }
+    }
+
+    fn all_reduce_in_order(&self, group: &Group, values: &mut Buffer) -> Result<()> {
+        match group.size() {
+            1 => Ok(()),
+            _ if self.is_batch_invariant() => self.all_reduce_by_rank(group, values),
+            _ => self
+                .stream
+                .with_f32(values, |values| self.all_reduce(group, values, 0..values.len())),
+        }
     }
 
     fn reduce_scatter(

@@ -56,7 +56,7 @@ impl Converted<'_> {
     pub(crate) fn view(&self) -> View<'_> {
         match &self.copy {
             None => self.original,
-            Some(copy) if copy.is_empty() => copy.view(),
+            Some(copy) if self.original.cols() == 0 => copy.view(),
             Some(copy) => copy.matrix(self.original.cols()),
         }
     }
@@ -81,9 +81,6 @@ impl Stream {
 
     /// A range of a buffer that a kernel changes.
     pub(crate) fn range_mut(&self, buffer: &mut Buffer, range: Range<usize>) -> Values {
-        if buffer.dtype() == DType::F32 {
-            return Values::new(self.write_range(buffer, &range), DType::F32);
-        }
         self.values(buffer.slice(range))
     }
 

@@ -1,13 +1,9 @@
 //! GEMMs on cuBLAS. cuBLAS reads our row-major matrices as their transposes, so each GEMM is issued
 //! with its operands swapped.
 
-use std::ops::Range;
-use std::sync::Arc;
-
-use rollgraph_device::{Buffer, DType, Precision, View};
+use rollgraph_device::{Buffer, Columns, DType, Precision, View};
 
 use crate::gpu::Gpu;
-use crate::stream::lock;
 use crate::{Address, Gemm, GemmMatrix};
 
 /// cuBLAS's fast kernels need each stored line of a matrix to start and end on a multiple of 16 bytes,
@@ -61,14 +57,6 @@ fn aligned_parts(gemm: Gemm) -> Vec<Gemm> {
     parts.into_iter().flat_map(aligned_parts).collect()
 }
 
-/// Some columns of a row-major matrix, which a GEMM writes.
-pub(crate) struct Columns<'a> {
-    pub(crate) matrix: &'a mut Buffer,
-    /// The number of values in a row of the whole matrix.
-    pub(crate) width: usize,
-    pub(crate) cols: Range<usize>,
-}
-
 /// A row-major matrix in the dtype that GEMMs read.
 pub(crate) struct DeviceOperand {
     address: Address,
@@ -77,13 +65,18 @@ pub(crate) struct DeviceOperand {
     stride: usize,
     is_transposed: bool,
     /// The converted copy that `address` lies in, if there is one.
-    _converted: Option<Arc<Buffer>>,
+    _converted: Option<Buffer>,
 }
 
 impl DeviceOperand {
     /// The operand's transpose, which moves no values.
     pub(crate) fn transposed(self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self }
+    }
+
+    /// The number of rows before any transposition.
+    pub(crate) fn rows(&self) -> usize {
+        self.rows
     }
 
     /// The operand as cuBLAS takes it, with its rows and columns as cuBLAS counts them.
@@ -100,7 +93,7 @@ impl Gpu {
         let stride = values.cols().next_multiple_of(ALIGNMENT);
         let mut rounded = self.stream.typed_buffer(values.rows() * stride, DType::Bf16);
         self.stream.copy_rows(values, &mut rounded, 0, stride);
-        DeviceOperand { stride, ..self.converted(values, Arc::new(rounded), 0) }
+        self.converted(values, rounded, stride)
     }
 
     /// `view` as an operand, with no copy.
@@ -115,40 +108,43 @@ impl Gpu {
         }
     }
 
-    /// A matrix of `view`'s shape that starts at value `start` of `copy`.
-    fn converted(&self, view: View, copy: Arc<Buffer>, start: usize) -> DeviceOperand {
-        let address = self.stream.address(copy.slice(start..copy.len()));
-        DeviceOperand { address, _converted: Some(copy), ..self.in_place(view) }
+    /// The matrix `view`, from a `copy` whose rows are `stride` apart.
+    fn converted(&self, view: View, copy: Buffer, stride: usize) -> DeviceOperand {
+        let address = self.stream.address(copy.view());
+        DeviceOperand { address, stride, _converted: Some(copy), ..self.in_place(view) }
     }
 
-    /// Activations or their gradients, which are converted for each use unless the caller has cast them.
+    /// Activations or their gradients, which are converted for each use if they are in another dtype.
     pub(crate) fn activations(&self, x: View) -> DeviceOperand {
+        match self.precision {
+            Precision::Bf16 if needs_padding(x.stride()) => self.round_padded(x),
+            _ => self.weights(x),
+        }
+    }
+
+    /// Weights, which are converted for each use if they are in another dtype.
+    pub(crate) fn weights(&self, w: View) -> DeviceOperand {
         match DType::from(self.precision) {
-            DType::Bf16 if needs_padding(x.stride()) => self.round_padded(x),
-            dtype if dtype == x.dtype() => self.in_place(x),
+            dtype if dtype == w.dtype() => self.in_place(w),
             dtype => {
-                let cast = self.stream.convert(x, self.stream.typed_buffer(x.len(), dtype));
-                DeviceOperand { stride: x.cols(), ..self.converted(x, Arc::new(cast), 0) }
+                let copy = self.stream.convert(w, self.stream.typed_buffer(w.len(), dtype));
+                self.converted(w, copy, w.cols())
             }
         }
     }
 
-    /// Weights, which are converted once for each update.
-    pub(crate) fn weights(&self, w: View) -> DeviceOperand {
-        let dtype = DType::from(self.precision);
-        if dtype == w.dtype() {
-            return self.in_place(w);
-        }
-        if w.dtype() != DType::F32 {
-            // Such weights are stored in few bits to save memory, so no copy is kept.
-            return self.activations(w);
-        }
-        let (buffer, start) = w.origin();
-        let convert = || {
-            self.stream.convert(buffer.view(), self.stream.persistent_buffer(buffer.len(), dtype))
+    /// `weights` stacked by rows, in as few operands as their places in memory allow. One that must be
+    /// converted is so only when its turn comes.
+    pub(crate) fn stacked(&self, weights: &[View]) -> impl Iterator<Item = DeviceOperand> {
+        let continues = |first: &View, second: &View| {
+            [first.dtype(), second.dtype()] == [DType::from(self.precision); 2]
+                && first.cols() == second.cols()
+                && self.stream.are_adjacent(*first, *second)
         };
-        let mut copy = lock(&self.stream.handle_of(buffer).rounded);
-        self.converted(w, Arc::clone(copy.get_or_insert_with(|| Arc::new(convert()))), start)
+        weights.chunk_by(continues).map(|run| DeviceOperand {
+            rows: run.iter().map(|w| w.rows()).sum(),
+            ..self.weights(run[0])
+        })
     }
 
     /// `to (+)= left · right`, row-major.
@@ -183,7 +179,6 @@ impl Gpu {
             c_dtype == DType::F32 || c_dtype == precision.into(),
             "the result is in {c_dtype:?}"
         );
-        stream.values_mut(to);
         let c = stream.address(to.view()) + c_dtype.bytes(cols.start) as Address;
         let gemm = Gemm { m, n, k, a, b, precision, c, c_dtype, c_leading: width, add };
         let bulk = aligned_part(m).filter(|_| precision == Precision::Bf16 && !add && n > 0);

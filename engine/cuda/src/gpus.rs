@@ -9,7 +9,7 @@ use rollgraph_error::{Error, Result, info, warn};
 
 use crate::gpu::Gpu;
 use crate::source::Kernels;
-use crate::{Driver, nvidia};
+use crate::{Driver, nvidia, startup_check};
 
 const ORDINAL_MAX: usize = 255;
 
@@ -147,6 +147,7 @@ impl Gpus {
         let name = format!("cuda:{ordinal}");
         let gpu = Gpu::new(driver, name, precision, self.count() > 1, kernels.tile_sizes);
         gpu.stream.switches.set_batch_invariant(self.batch_invariant);
+        startup_check::turn_off_named(&gpu.stream.switches)?;
         Ok(Box::new(gpu))
     }
 

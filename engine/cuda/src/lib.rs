@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod activation;
 mod attention;
 mod burst;
 mod collectives;
@@ -11,12 +12,17 @@ mod device;
 mod driver;
 mod dtypes;
 mod experts;
+mod fused;
 mod gemm;
 mod gpu;
 mod gpus;
 mod heap;
+mod invariant;
 mod logits;
+mod norm;
 mod nvidia;
+mod optimizer;
+mod packing;
 mod quantized;
 
 mod recurrence;

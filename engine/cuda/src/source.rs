@@ -20,14 +20,17 @@ const VERSION_FILE: &str = "version.txt";
 const REWRITE: &str =
     "write the kernels to a new folder with `rollgraph kernels --out DIR`, and edit those";
 
-const BUILT_IN: [(&str, &str); 16] = [
+const BUILT_IN: [(&str, &str); 19] = [
     ("gpu.h", include_str!("../kernels/gpu.h")),
     ("common.cu", include_str!("../kernels/common.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
     ("layer.cu", include_str!("../kernels/layer.cu")),
+    ("fused.cu", include_str!("../kernels/fused.cu")),
+    ("gemm.cu", include_str!("../kernels/gemm.cu")),
     ("logits.cu", include_str!("../kernels/logits.cu")),
     ("rescaling.cu", include_str!("../kernels/rescaling.cu")),
     ("burst.cu", include_str!("../kernels/burst.cu")),
+    ("logits_wide.cu", include_str!("../kernels/logits_wide.cu")),
     ("quantized.cu", include_str!("../kernels/quantized.cu")),
     ("experts.cu", include_str!("../kernels/experts.cu")),
     ("grouped_gemm.cu", include_str!("../kernels/grouped_gemm.cu")),
@@ -91,7 +94,10 @@ impl Kernels {
                 &[
                     "rows.cu",
                     "layer.cu",
+                    "fused.cu",
+                    "gemm.cu",
                     "logits.cu",
+                    "logits_wide.cu",
                     "quantized.cu",
                     "rescaling.cu",
                     "recurrence.cu",

@@ -47,8 +47,8 @@ pub(crate) struct Allocation {
 /// The handle inside a GPU's [`Buffer`].
 pub(crate) struct GpuBuffer {
     block: Allocation,
-    /// The values in bf16, from their first use as weights until they change.
-    pub(crate) rounded: Mutex<Option<Arc<Buffer>>>,
+    /// The block that `block` is a part of, if the buffer shares one with its neighbours.
+    whole: Option<Arc<Allocation>>,
 }
 
 /// Something that a kernel takes as one 8-byte argument.
@@ -198,14 +198,40 @@ impl Stream {
 
     pub(crate) fn typed_buffer(self: &Arc<Self>, len: usize, dtype: DType) -> Buffer {
         let block = self.block(dtype.bytes(len));
-        Buffer::remote(len, dtype, GpuBuffer { block, rounded: Mutex::default() })
+        Buffer::remote(len, dtype, GpuBuffer { block, whole: None })
     }
 
     /// A buffer that outlasts a pass.
     pub(crate) fn persistent_buffer(self: &Arc<Self>, len: usize, dtype: DType) -> Buffer {
         let bytes = dtype.bytes(len);
         let block = self.allocated(bytes, |driver| driver.allocate_persistent(bytes));
-        Buffer::remote(len, dtype, GpuBuffer { block, rounded: Mutex::default() })
+        Buffer::remote(len, dtype, GpuBuffer { block, whole: None })
+    }
+
+    /// Buffers that outlast a pass, one after another in a block that lives as long as any of them.
+    pub(crate) fn adjacent_buffers(self: &Arc<Self>, lens: &[usize], dtype: DType) -> Vec<Buffer> {
+        let bytes = dtype.bytes(lens.iter().sum());
+        let whole = Arc::new(self.allocated(bytes, |driver| driver.allocate_persistent(bytes)));
+        let mut next = whole.address;
+        let part = |len: &usize| {
+            // A part counts as no bytes, and so frees nothing.
+            let block = Allocation::new(next, 0, self);
+            next += dtype.bytes(*len) as Address;
+            Buffer::remote(*len, dtype, GpuBuffer { block, whole: Some(Arc::clone(&whole)) })
+        };
+        lens.iter().map(part).collect()
+    }
+
+    /// Whether the dense matrix `second` begins where the dense matrix `first` ends, in one block.
+    pub(crate) fn are_adjacent(&self, first: View, second: View) -> bool {
+        let block_start = |view: View| {
+            let GpuBuffer { block, whole } = self.handle_of(view.origin().0);
+            whole.as_deref().unwrap_or(block).address
+        };
+        let end = self.address(first) + first.dtype().bytes(first.len()) as Address;
+        [first, second].iter().all(|view| view.stride() == view.cols())
+            && block_start(first) == block_start(second)
+            && end == self.address(second)
     }
 
     /// Uploads indices, settings and the like, for a kernel to read.
@@ -255,9 +281,7 @@ impl Stream {
     /// The address of an f32 buffer that is to be changed.
     pub(crate) fn write(&self, buffer: &mut Buffer) -> Address {
         assert_eq!(buffer.dtype(), DType::F32, "the kernel writes f32");
-        let handle = self.handle_of(buffer);
-        *lock(&handle.rounded) = None;
-        handle.block.address
+        self.handle_of(buffer).block.address
     }
 
     /// The address of a range of a buffer that is to be changed.

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
+use rollgraph_device::KernelShape;
 use rollgraph_error::{Error, Result};
 
 /// Kernels that have a slower, plain way to the same result, and that are turned off together.
@@ -16,6 +17,16 @@ pub(crate) enum FastKernel {
     DecodeAttention,
     /// The experts' GEMMs on tensor cores.
     GroupedGemm,
+    /// Norms, alone and after a sum.
+    Norm,
+    /// Activation functions.
+    Activation,
+    /// The rotary embedding, alone and with the biases of packed modules.
+    Packing,
+    /// The softmax, its gradient and sampling.
+    Logits,
+    /// The batch-invariant GEMM on tensor cores.
+    InvariantGemm,
 }
 
 /// The choices among one GPU's kernels.
@@ -26,6 +37,8 @@ pub(crate) struct Switches {
     batch_invariant: AtomicBool,
     /// While a fast kernel is on trial, whether its launches have succeeded.
     trial: Mutex<Option<Result<()>>>,
+    /// The shapes at which the fast kernels have been on trial.
+    checked: Mutex<Vec<KernelShape>>,
 }
 
 impl Switches {
@@ -46,6 +59,18 @@ impl Switches {
 
     pub(crate) fn set_batch_invariant(&self, is_invariant: bool) {
         self.batch_invariant.store(is_invariant, Relaxed);
+    }
+
+    /// Those of `shapes` that no earlier call was given, each once.
+    pub(crate) fn not_yet_checked(&self, shapes: &[KernelShape]) -> Vec<KernelShape> {
+        let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
+        let earlier = checked.len();
+        for shape in shapes {
+            if !checked.contains(shape) {
+                checked.push(shape.clone());
+            }
+        }
+        checked[earlier..].to_vec()
     }
 
     /// Calls `run`, during which a launch that fails is an error of this call and not of the GPU.

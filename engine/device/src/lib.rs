@@ -5,7 +5,9 @@ mod bucket;
 mod buffer;
 mod burst;
 mod experts;
+mod fused;
 mod kernel_shape;
+mod norm;
 mod pages;
 mod quantized;
 mod recurrence;
@@ -19,7 +21,9 @@ pub use bucket::{BucketEntry, Collective};
 pub use buffer::{Buffer, SliceMut, View};
 pub use burst::{BurstInputs, BurstModel, BurstOutputs, BurstRow, BurstState, Bursts};
 pub use experts::{ExpertGroups, ExpertKernels, Routed, RouterPenalty};
+pub use fused::{Columns, FusedKernels, PACKED_PARTS_MAX, PackedPart, Rotary};
 pub use kernel_shape::KernelShape;
+pub use norm::NormParams;
 pub use pages::{PagePool, Pages};
 pub use quantized::QuantizedWeights;
 pub use recurrence::{
@@ -29,17 +33,6 @@ pub use rescaling::Rescaling;
 use rollgraph_comm::Group;
 use rollgraph_error::Result;
 pub use rollgraph_numerics::*;
-
-/// A norm over rows as long as `weight`. Its bias, if any, is added by a separate kernel.
-#[derive(Clone, Copy)]
-pub struct NormParams<'a> {
-    /// The scale of each column.
-    pub weight: View<'a>,
-    /// The term that is added to the variance.
-    pub epsilon: f32,
-    /// The kind of norm.
-    pub kind: NormKind,
-}
 
 /// Attention sinks in a backward pass: a learned score for each query head, which joins its softmax
 /// after the scale and the soft cap, and has no value.
@@ -106,6 +99,10 @@ pub trait Device:
 
     /// The dtype of working weights, of the activations between GEMMs and of the KV cache.
     fn storage_dtype(&self) -> DType;
+    /// The device's fused kernels, if it has any.
+    fn fused(&self) -> Option<&dyn FusedKernels> {
+        None
+    }
     /// Compares each fast kernel with its plain one at `shapes`. One that fails is replaced by the
     /// plain one, with a warning.
     fn check_kernels(&self, _shapes: &[KernelShape]) -> Result<()> {

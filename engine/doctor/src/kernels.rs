@@ -9,9 +9,8 @@ use rollgraph_device::{
 };
 use rollgraph_error::Result;
 
-use crate::Check;
-use crate::recurrence;
 use crate::values::{noise, random, read};
+use crate::{Check, fused, recurrence};
 
 type Outputs = Result<Vec<Vec<f32>>>;
 type Case = fn(&dyn Device) -> Outputs;
@@ -26,6 +25,8 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
     let stored_limit = if coarse { 5e-3 } else { ROUNDING };
     // A GPU in bf16 also rounds what it stores in the experts' slots.
     let slot_limit = if coarse { 1e-2 } else { ROUNDING };
+    // Fused kernels round some of their results twice.
+    let fused_limit = if coarse { 1.0 / 64.0 } else { ROUNDING };
     let cases: [(&str, Case, f64); _] = [
         ("copies and offload", copies, 0.0),
         ("checksum", checksums, 0.0),
@@ -43,6 +44,9 @@ pub(crate) fn check(device: &dyn Device, precision: Precision) -> Result<Vec<Che
         ("activations", activations, ROUNDING),
         ("stored factors and soft caps", rescaling, ROUNDING),
         ("rotary embedding", rotary, ROUNDING),
+        ("fused sums and norms", fused::norms, fused_limit),
+        ("fused activations", fused::activations, fused_limit),
+        ("fused projections", fused::projections, fused_limit),
         ("attention", |device| attention(device, Heads::new(2, 7, 20)), attention_limit),
         (
             "attention in a window",

@@ -3,6 +3,7 @@
 mod check;
 mod collectives;
 mod experts;
+mod fused;
 mod kernels;
 mod large;
 mod quantized;

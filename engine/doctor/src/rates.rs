@@ -9,7 +9,7 @@ use rollgraph_device::{
 use rollgraph_error::Result;
 
 use crate::Scale;
-use crate::values::random;
+use crate::values::{noise, random};
 
 const ROUNDS: usize = 3;
 
@@ -46,7 +46,11 @@ pub(crate) fn measure(device: &dyn Device, group: &Group, scale: Scale) -> Resul
         Result::<()>::Ok(())
     };
 
-    let [x, w] = [0, 1].map(|seed| random(device, seed, side * side));
+    let [x, w] = [0, 1].map(|seed| {
+        let mut matrix = device.scratch_of(side * side, device.storage_dtype());
+        device.write(&mut matrix, &noise(seed, side * side));
+        matrix
+    });
     time(format!("GEMM, {side}³"), 2 * side.pow(3), "FLOP", &mut || {
         device.linear(x.matrix(side), &[w.matrix(side)]);
         Ok(())

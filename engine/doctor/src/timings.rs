@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use rollgraph_device::{
-    Activation, AdamStep, Device, Heads, LogitGradient, NormKind, NormParams, Pages,
-    SamplingParams, mix,
+    Activation, AdamStep, Buffer, Columns, DType, Device, Heads, LogitGradient, NormKind,
+    NormParams, Pages, SamplingParams, mix,
 };
 use rollgraph_error::{Error, Result};
 
@@ -108,7 +108,7 @@ fn seconds(device: &dyn Device, mut call: impl FnMut() -> Result<()>) -> Result<
         device.synchronize()?;
         Ok(started.elapsed().as_secs_f64() / repeats as f64)
     };
-    // The first call compiles the kernel, allocates, and rounds any weights to bf16.
+    // The first call compiles the kernel and allocates.
     round(1)?;
     let repeats = (ROUND_SECONDS / round(1)?).ceil().min(REPEATS_MAX) as usize;
     let mut rounds = (0..ROUNDS).map(|_| round(repeats)).collect::<Result<Vec<_>>>()?;
@@ -116,8 +116,18 @@ fn seconds(device: &dyn Device, mut call: impl FnMut() -> Result<()>) -> Result<
     Ok(rounds[ROUNDS / 2])
 }
 
-/// The timing of a kernel that must move `passes` matrices of `rows × cols` values.
+/// A matrix in the dtype in which a run has its activations and working weights.
+fn stored(device: &dyn Device, seed: usize, rows: usize, cols: usize) -> Buffer {
+    let values = matrix(device, seed, rows, cols);
+    match device.storage_dtype() {
+        DType::F32 => values,
+        dtype => device.cast(values.view(), dtype),
+    }
+}
+
+/// The timing of a kernel that must move `passes` matrices of `rows × cols` values of `dtype`.
 fn traffic(
+    dtype: DType,
     operation: &'static str,
     rows: usize,
     cols: usize,
@@ -125,7 +135,7 @@ fn traffic(
     seconds: f64,
 ) -> Timing {
     let sizes = vec![("rows", rows), ("cols", cols)];
-    let amount = passes * rows * cols * VALUE_BYTES;
+    let amount = passes * dtype.bytes(rows * cols);
     Timing { name: String::new(), operation, sizes, seconds, amount, unit: "B" }
 }
 
@@ -136,17 +146,21 @@ fn linear(
     inputs: usize,
     outputs: usize,
 ) -> Result<Timing> {
-    let mut x = matrix(device, 0, rows, inputs);
-    let mut w = matrix(device, 1, outputs, inputs);
-    let dy = matrix(device, 2, rows, outputs);
-    let dy = dy.matrix(outputs);
+    let mut x = stored(device, 0, rows, inputs);
+    let w = stored(device, 1, outputs, inputs);
+    let mut y = stored(device, 2, rows, outputs);
+    let mut dw = device.zeros(if operation == "linear-weight-gradient" { w.len() } else { 0 });
     let seconds = seconds(device, || {
-        match operation {
-            "linear" => drop(device.linear(x.matrix(inputs), &[w.matrix(inputs)])),
-            "linear-input-gradient" => {
-                device.linear_input_gradient(dy, w.matrix(inputs), &mut x, false);
+        match (operation, device.fused()) {
+            ("linear", Some(fused)) => {
+                let y = Columns { matrix: &mut y, width: outputs, cols: 0..outputs };
+                fused.packed_linear(x.matrix(inputs), &[w.matrix(inputs)], y, false);
             }
-            _ => device.linear_weight_gradient(dy, x.matrix(inputs), &mut w),
+            ("linear", None) => drop(device.linear(x.matrix(inputs), &[w.matrix(inputs)])),
+            ("linear-input-gradient", _) => {
+                device.linear_input_gradient(y.matrix(outputs), w.matrix(inputs), &mut x, false);
+            }
+            _ => device.linear_weight_gradient(y.matrix(outputs), x.matrix(inputs), &mut dw),
         }
         Ok(())
     })?;
@@ -225,7 +239,7 @@ fn attention(
 }
 
 fn norm(device: &dyn Device, shape: ModelShape, operation: &'static str) -> Result<Timing> {
-    let [x, mut d] = [0, 1].map(|seed| matrix(device, seed, shape.tokens, shape.hidden));
+    let [x, mut d] = [0, 1].map(|seed| stored(device, seed, shape.tokens, shape.hidden));
     let [weight, mut dweight] = [2, 3].map(|seed| random(device, seed, shape.hidden));
     let norm = NormParams { weight: weight.view(), epsilon: 1e-6, kind: NormKind::Rms };
     let is_forward = operation == "rms-norm";
@@ -236,13 +250,20 @@ fn norm(device: &dyn Device, shape: ModelShape, operation: &'static str) -> Resu
         }
         Ok(())
     })?;
-    Ok(traffic(operation, shape.tokens, shape.hidden, if is_forward { 2 } else { 3 }, seconds))
+    Ok(traffic(
+        x.dtype(),
+        operation,
+        shape.tokens,
+        shape.hidden,
+        if is_forward { 2 } else { 3 },
+        seconds,
+    ))
 }
 
 fn swiglu(device: &dyn Device, shape: ModelShape, operation: &'static str) -> Result<Timing> {
     let rows = shape.tokens;
     let cols = shape.intermediate;
-    let [mut gate, mut up, mut dy] = [0, 1, 2].map(|seed| matrix(device, seed, rows, cols));
+    let [mut gate, mut up, mut dy] = [0, 1, 2].map(|seed| stored(device, seed, rows, cols));
     let is_forward = operation == "swiglu";
     let seconds = seconds(device, || {
         match is_forward {
@@ -251,25 +272,25 @@ fn swiglu(device: &dyn Device, shape: ModelShape, operation: &'static str) -> Re
         }
         Ok(())
     })?;
-    Ok(traffic(operation, rows, cols, if is_forward { 3 } else { 6 }, seconds))
+    Ok(traffic(up.dtype(), operation, rows, cols, if is_forward { 3 } else { 6 }, seconds))
 }
 
 fn rotary(device: &dyn Device, ModelShape { tokens, heads, .. }: ModelShape) -> Result<Timing> {
     let cols = heads.kv * heads.group * heads.dim;
-    let mut x = matrix(device, 0, tokens, cols);
+    let mut x = stored(device, 0, tokens, cols);
     let angles = device.angles(&vec![0.01; heads.dim / 2], &Vec::from_iter(0..tokens));
     let seconds = seconds(device, || {
         device.rotate(&mut x, angles.matrix(heads.dim), heads.dim, 1.0);
         Ok(())
     })?;
-    let mut timing = traffic("rotary", tokens, cols, 2, seconds);
+    let mut timing = traffic(x.dtype(), "rotary", tokens, cols, 2, seconds);
     timing.sizes.push(("head_dim", heads.dim));
     Ok(timing)
 }
 
 fn log_softmax(device: &dyn Device, shape: ModelShape, operation: &'static str) -> Result<Timing> {
     let rows = shape.tokens / 4;
-    let mut logits = matrix(device, 0, rows, shape.vocab);
+    let mut logits = stored(device, 0, rows, shape.vocab);
     let temperatures = vec![1.0; rows];
     let targets = vec![Some(1); rows];
     let gradient = |(softmax, _)| LogitGradient {
@@ -289,7 +310,14 @@ fn log_softmax(device: &dyn Device, shape: ModelShape, operation: &'static str) 
         }
         Ok(())
     })?;
-    Ok(traffic(operation, rows, shape.vocab, if is_forward { 1 } else { 2 }, seconds))
+    Ok(traffic(
+        logits.dtype(),
+        operation,
+        rows,
+        shape.vocab,
+        if is_forward { 1 } else { 2 },
+        seconds,
+    ))
 }
 
 /// Sampling uses up its logits, so the time includes a copy of them.
@@ -297,12 +325,12 @@ fn sample(
     device: &dyn Device,
     ModelShape { decode_batch, vocab, .. }: ModelShape,
 ) -> Result<Timing> {
-    let logits = matrix(device, 0, decode_batch, vocab);
+    let logits = stored(device, 0, decode_batch, vocab);
     let params_of = |row| SamplingParams { key: mix(7, row), ..SamplingParams::PLAIN };
     let params = Vec::from_iter((0..decode_batch as u64).map(params_of));
     let seconds =
         seconds(device, || device.sample(device.dense(logits.matrix(vocab)), &params).map(drop))?;
-    Ok(traffic("sample", decode_batch, vocab, 3, seconds))
+    Ok(traffic(logits.dtype(), "sample", decode_batch, vocab, 3, seconds))
 }
 
 fn adamw(
@@ -318,5 +346,5 @@ fn adamw(
         device.adamw(AdamStep::USUAL, weights, gradient, &mut moments);
         Ok(())
     })?;
-    Ok(traffic("adamw", intermediate, hidden, 8, seconds))
+    Ok(traffic(DType::F32, "adamw", intermediate, hidden, 8, seconds))
 }

@@ -50,10 +50,7 @@ pub(crate) fn check(
         let (weights, own_norm) = train(&mesh, &architecture)?;
         let mut found = vec![vec![own_norm as f32]];
         let mut expected = vec![vec![norm as f32]];
-        for (index, tensor) in architecture.tensors().iter().enumerate() {
-            let Some(region) = architecture.held_region(tensor, layout, mesh.rank) else {
-                continue;
-            };
+        for index in (0..architecture.tensors().len()).filter(|at| weights.shard(*at).is_some()) {
             let whole =
                 |weights: &Weights| weights.shard(index).expect("one device has all").clone();
             let before = whole(&initial);
@@ -65,10 +62,10 @@ pub(crate) fn check(
             // Errors count against the whole tensor's largest change. That has a floor, since a
             // norm's weight, which is near 1, cannot record a tiny change in f32.
             let most = most.iter().fold(1e-3f32, |most, change| most.max(change.abs()));
-            let before = before.view(region.clone());
-            let after = after.view(region);
+            let own = weights.shard(index).expect("it is held").precise();
+            let before = before.view(own.region().clone());
+            let after = after.view(own.region().clone());
             let before = cpu.read(before.values())?;
-            let own = weights.shard(index).expect("it is held");
             found.push([change(&before, &device.read(own.values())?), vec![most]].concat());
             expected.push([change(&before, &cpu.read(after.values())?), vec![most]].concat());
         }

@@ -53,7 +53,7 @@ impl ActivationCache {
     /// An empty cache for `weights` as they are now. It shares `budget_bytes` with the KV cache. Every
     /// rank of a replica gives the same number.
     pub fn new(mesh: &Mesh, weights: &Weights, budget_bytes: usize) -> Self {
-        let footprint = Footprint::new(weights.architecture(), mesh.layout);
+        let footprint = mesh.footprint(weights.architecture());
         let share = if mesh.device.is_host() { 0.0 } else { CACHED_LAYERS_ON_GPUS };
         Self {
             weights: weights.identity(),

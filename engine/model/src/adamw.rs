@@ -1,8 +1,8 @@
 //! AdamW as an [`Optimizer`].
 
-use rollgraph_device::{AdamStep, Device};
+use rollgraph_device::{AdamStep, Device, SliceMut};
 
-use crate::optimizer::{Optimizer, Parameter};
+use crate::optimizer::{Optimizer, Parameter, update_then_round};
 
 /// The settings of one AdamW step, which mean what they do in PyTorch.
 #[derive(Clone, Copy, Debug)]
@@ -17,14 +17,35 @@ pub struct AdamW {
     pub weight_decay: f64,
 }
 
+impl AdamW {
+    fn step(self, parameter: &Parameter) -> AdamStep {
+        let Self { lr, betas, epsilon, weight_decay } = self;
+        let Parameter { gradient_scale, step: count, .. } = *parameter;
+        AdamStep { lr, betas, epsilon, weight_decay, count, gradient_scale }
+    }
+}
+
 impl Optimizer for AdamW {
     fn update(&self, device: &dyn Device, parameter: Parameter) {
-        let Self { lr, betas, epsilon, weight_decay } = *self;
-        let Parameter { weights, gradient, gradient_scale, moments, quantized, step } = parameter;
-        let step = AdamStep { lr, betas, epsilon, weight_decay, count: step, gradient_scale };
+        let step = self.step(&parameter);
+        let Parameter { weights, gradient, moments, quantized, .. } = parameter;
         match quantized {
             Some(region) => device.adamw_8bit(step, weights, gradient, moments, region),
             None => device.adamw(step, weights, gradient, moments),
         }
+    }
+
+    fn update_and_round(&self, device: &dyn Device, parameter: Parameter, working: SliceMut) {
+        let Some(fused) = device.fused().filter(|_| parameter.quantized.is_none()) else {
+            return update_then_round(self, device, parameter, working);
+        };
+        let step = self.step(&parameter);
+        fused.adamw_and_round(
+            step,
+            parameter.weights,
+            parameter.gradient,
+            parameter.moments,
+            working,
+        );
     }
 }

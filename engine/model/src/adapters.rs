@@ -3,11 +3,11 @@
 
 use rollgraph_cpu::Cpu;
 use rollgraph_device::{Device, Precision, mix};
-use rollgraph_error::{Error, Result};
+use rollgraph_error::Result;
 use rollgraph_shape::{Adapter, Lora, Region, Sharding, Tensor, TensorId, TensorKind, experts_in};
 
 use crate::mesh::Mesh;
-use crate::weights::{Shard, Weights};
+use crate::weights::Weights;
 
 /// Initialises a zeroed `region` of the LoRA matrix `index` as PEFT does: A is uniform within
 /// ±1/√inputs, and B is zero. A value depends on the seed and its coordinates, not on the layout.
@@ -48,17 +48,15 @@ impl Weights {
     /// One step of an exponential moving average: `self = (1 − share) · self + share · other`.
     /// `other` must be sharded alike, and its adapters count as merged.
     pub fn ema_update(&mut self, mesh: &Mesh, other: &Self, share: f32) -> Result<()> {
-        for (index, own) in self.shards_mut().iter_mut().enumerate() {
-            let Some(own) = own else { continue };
-            let values = mesh.device.filled(own.region.len(), |averaged| {
-                let own = mesh.device.read(own.values())?;
+        for index in 0..self.shards().len() {
+            self.refill(mesh, index, |weights, averaged| {
+                let own = weights.precise_values(mesh, index)?;
                 let theirs = other.merged(mesh, index)?;
                 for (averaged, (own, theirs)) in averaged.iter_mut().zip(own.iter().zip(theirs)) {
                     *averaged = (1.0 - share) * own + share * theirs;
                 }
-                Ok::<_, Error>(())
+                Ok(())
             })?;
-            *own = Shard::new(own.region.clone(), own.version, values);
         }
         Ok(())
     }
@@ -67,7 +65,7 @@ impl Weights {
     /// replica must make the same calls.
     pub(crate) fn merged(&self, mesh: &Mesh, index: usize) -> Result<Vec<f32>> {
         let own = |index| self.shard(index).expect("a stage holds its own units").values();
-        let mut values = mesh.device.read(own(index))?.into_owned();
+        let mut values = self.precise_values(mesh, index)?;
         let adapter = self.architecture.tensors()[index].adapter;
         if let Some((lora, Adapter { a, b })) = self.architecture.lora().zip(adapter) {
             let a = self.gathered(mesh, a)?;

@@ -8,6 +8,7 @@ use rollgraph_device::{Buffer, Pages};
 use rollgraph_error::Result;
 use rollgraph_shape::{Block, Node, Op, ValueId};
 
+use crate::fusion::FusedNode;
 use crate::gradients::UnitGradients;
 use crate::ops::{OpContext, SharedBuffer, into_owned};
 
@@ -99,6 +100,7 @@ impl BlockRunner<'_> {
         };
         let Activations(mut values) = Activations::none(self.block);
         values[Block::INPUT] = input;
+        let mut normalized = None;
         for (index, node) in nodes.iter().enumerate() {
             let read = |id: &ValueId| values[*id].clone().expect("an earlier node made the value");
             let inputs = node.inputs.iter().map(read).collect();
@@ -107,9 +109,11 @@ impl BlockRunner<'_> {
                     values[id] = None;
                 }
             }
-            for (id, output) in
-                node.outputs.iter().zip(self.ops.forward(&node.op, inputs, &mut pages)?)
-            {
+            let outputs = match FusedNode::at(&self.ops, self.block, index) {
+                Some(fused) => fused.forward(inputs, &mut normalized)?,
+                None => self.ops.forward(&node.op, inputs, &mut pages)?,
+            };
+            for (id, output) in node.outputs.iter().zip(outputs) {
                 values[*id] = Some(output);
             }
         }
@@ -140,7 +144,12 @@ impl BlockRunner<'_> {
             let has_one = matches!(node.op, Op::Attention(_) | Op::Router(_));
             let expected = if has_one { 1 } else { node.outputs.len() };
             assert_eq!(grad_outputs.len(), expected, "an output of {:?} is never read", node.op);
-            let grad_inputs = self.ops.backward(&node.op, reads, grad_outputs, gradients)?;
+            let grad_inputs = match FusedNode::at(&self.ops, self.block, index) {
+                Some(fused) => {
+                    fused.backward(reads, grad_outputs, &mut grads[node.inputs[0]], gradients)?
+                }
+                None => self.ops.backward(&node.op, reads, grad_outputs, gradients)?,
+            };
             for (id, grad) in node.inputs.iter().zip(grad_inputs) {
                 grads[*id] = Some(match grads[*id].take() {
                     None => grad,

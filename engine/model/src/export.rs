@@ -154,11 +154,13 @@ fn collect(mesh: &Mesh, weights: &Weights, index: usize, rows: Range<usize>) -> 
     let sent_by = |from: usize| {
         let rank = layout.rank(from);
         let sends = architecture.is_first_holder(tensor, layout, rank)
-            && (layout.zero == 3 || layout.is_first_replica(tensor, rank.dp));
-        architecture.held_region(tensor, layout, rank).filter(|_| sends)?.intersect(&wanted)
+            && (layout.zero > 0 || layout.is_first_replica(tensor, rank.dp));
+        // Only the rank that updates a part has its master weights.
+        let region = architecture.region(tensor, layout, rank).filter(|_| sends)?;
+        layout.zero_share(1, tensor, &region, rank.dp).intersect(&wanted)
     };
     if let (Some(region), Some(shard)) = (sent_by(mesh.all.rank()), weights.shard(index)) {
-        mesh.all.send(0, &mesh.device.read(shard.view(region).values())?)?;
+        mesh.all.send(0, &mesh.device.read(shard.precise().view(region).values())?)?;
     }
     if mesh.all.rank() != 0 {
         return Ok(Vec::new());

@@ -84,7 +84,7 @@ impl Gradients {
     /// norm of the whole model's gradient.
     pub(crate) fn reduce(&mut self, mesh: &Mesh, architecture: &Architecture) -> Result<f64> {
         let Mesh { device, layout, .. } = *mesh;
-        let mut squares = 0.0;
+        let mut counted = Vec::new();
         for (tensor, gradient) in architecture.tensors().iter().zip(&mut self.0) {
             let Some(Gradient { region, values, updated, frozen: false }) = gradient else {
                 continue;
@@ -108,9 +108,15 @@ impl Gradients {
             if architecture.is_first_holder(tensor, layout, mesh.rank)
                 && (layout.zero > 0 || replicas.rank() == 0)
             {
-                squares += device.sum_of_squares(values.slice(updated.clone()))?;
+                counted.push(values.slice(updated.clone()));
             }
         }
+        let squares = match device.fused() {
+            Some(fused) => fused.total_of_squares(&counted)?,
+            None => {
+                counted.into_iter().map(|own| device.sum_of_squares(own)).sum::<Result<f64>>()?
+            }
+        };
         Ok(mesh.all.sum(&[squares])?[0].sqrt())
     }
 }
@@ -126,6 +132,17 @@ struct UnitEntry<'a> {
 }
 
 impl UnitGradients<'_> {
+    /// The gradient of each of `ids`, which differ, as [`get`](Self::get) gives it.
+    pub(crate) fn get_each(&mut self, ids: &[Option<TensorId>]) -> Vec<Option<&mut Buffer>> {
+        let mut each = Vec::from_iter(ids.iter().map(|_| None));
+        for entry in &mut self.0 {
+            if let Some(at) = ids.iter().position(|id| *id == Some(entry.id)) {
+                each[at] = Some(entry.full.as_mut().unwrap_or(&mut entry.persistent.values));
+            }
+        }
+        each
+    }
+
     /// The gradient of a tensor to add to, unless the tensor is frozen.
     pub(crate) fn get(&mut self, id: TensorId) -> Option<&mut Buffer> {
         let entry = self.0.iter_mut().find(|entry| entry.id == id)?;

@@ -154,22 +154,33 @@ impl Stage<'_> {
 
     fn logprobs(self, head: Linear, packed: &PackedBatch, tape: &mut HeadLogits) -> Result<Scores> {
         check_ids(self.architecture(), &packed.targets)?;
-        let targets = own_tokens(self.mesh, self.architecture(), &packed.targets);
+        // The sampler's softmax is over whole rows, whose sum rounds differently from that of shards.
+        let takes_whole_rows = self.mesh.layout.tp > 1 && self.mesh.wants_batch_invariance();
+        let targets = match takes_whole_rows {
+            true => packed.targets.iter().map(|target| Some(*target as usize)).collect(),
+            false => own_tokens(self.mesh, self.architecture(), &packed.targets),
+        };
         let mut statistics = Vec::new();
         for chunk in self.chunks(packed) {
             let outputs = Vec::from_iter(chunk.clone());
             let logits = tape.logits(self, head, packed, &outputs, &tape.inputs(self, &outputs));
             let temperatures = &packed.temperatures[chunk.clone()];
-            for (softmax, logit) in
-                self.mesh.device.softmax(&logits, temperatures, &targets[chunk])?
-            {
+            let gather =
+                || self.all_gather_logits(self.mesh.device.dense(logits.view()), outputs.len());
+            let whole = takes_whole_rows.then(gather).transpose()?;
+            for (softmax, logit) in self.mesh.device.softmax(
+                whole.as_ref().unwrap_or(&logits),
+                temperatures,
+                &targets[chunk],
+            )? {
                 statistics.extend([softmax.max, softmax.sum, softmax.weighted, logit]);
             }
             if matches!(tape.source, LogitSource::Saved) {
                 tape.saved.push(logits);
             }
         }
-        let by_tp_rank = self.mesh.tp.gather(&statistics)?;
+        let by_tp_rank =
+            if takes_whole_rows { vec![statistics] } else { self.mesh.tp.gather(&statistics)? };
         let mut scores = Scores::default();
         for (row, temperature) in packed.temperatures.iter().enumerate() {
             let shards = by_tp_rank.iter().map(|statistics| {
@@ -281,8 +292,8 @@ impl Stage<'_> {
         let shards = (0..mesh.layout.tp).map(|tp| even_share(vocab, mesh.layout.tp, tp));
         let parts =
             Vec::from_iter(shards.clone().map(|shard| shard.start * rows..shard.end * rows));
-        let mut by_shard = mesh.device.scratch(rows * vocab);
-        let mut logits = mesh.device.scratch(rows * vocab);
+        let mut by_shard = mesh.device.scratch_of(rows * vocab, local.dtype());
+        let mut logits = mesh.device.scratch_of(rows * vocab, local.dtype());
         mesh.device.copy(local.view(), &mut by_shard, parts[mesh.rank.tp].start, local.len());
         mesh.device.all_gather(&mesh.tp, &mut by_shard, &parts)?;
         for (shard, part) in shards.zip(parts) {

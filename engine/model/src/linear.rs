@@ -1,6 +1,6 @@
 //! A linear module with its bias and its LoRA adapter, forward and backward.
 
-use rollgraph_device::{Buffer, Device, View};
+use rollgraph_device::{Buffer, Columns, DType, Device, FusedKernels, View};
 use rollgraph_shape::{Adapter, TensorId};
 
 use crate::gradients::UnitGradients;
@@ -25,11 +25,12 @@ pub(crate) struct GemmOperand<'a> {
 impl<'a> GemmOperand<'a> {
     fn new(device: &dyn Device, original: &'a Buffer, cols: usize) -> Self {
         let dtype = device.gemm_dtype(cols);
-        let cast = (dtype != original.dtype()).then(|| device.cast(original.view(), dtype));
+        let cast = (original.dtype() == DType::F32 && dtype != DType::F32)
+            .then(|| device.cast(original.view(), dtype));
         Self { original, cast, cols }
     }
 
-    fn view(&self) -> View<'_> {
+    pub(crate) fn view(&self) -> View<'_> {
         self.cast.as_ref().unwrap_or(self.original).matrix(self.cols)
     }
 }
@@ -50,7 +51,11 @@ impl<'a> Linear<'a> {
     }
 
     fn lora(self) -> Option<LoraWeights<'a>> {
-        let ids = self.weights.tensor(self.id).adapter?;
+        let ids = self
+            .weights
+            .tensor(self.id)
+            .adapter
+            .filter(|_| !self.weights.shard(self.id).is_merged)?;
         let scale = self.weights.architecture().lora()?.scale();
         Some(LoraWeights {
             ids,
@@ -63,6 +68,12 @@ impl<'a> Linear<'a> {
     /// The outputs of `modules` for one input `x`, without their biases.
     pub(crate) fn forward_all(modules: &[Self], x: &Buffer) -> Vec<Buffer> {
         let Self { device, weight, .. } = modules[0];
+        if let Some(fused) = device.fused() {
+            return modules
+                .iter()
+                .map(|module| Self::forward_packed(fused, &[*module], x))
+                .collect();
+        }
         let weights = modules.iter().map(|module| module.weight);
         let lora_as = modules.iter().filter_map(|module| Some(module.lora()?.a));
         let mut ys =
@@ -75,6 +86,66 @@ impl<'a> Linear<'a> {
             device.add(y, device.linear(low_rank.matrix(b.cols()), &[b])[0].view());
         }
         ys
+    }
+
+    /// The number of this rank's outputs.
+    pub(crate) fn outputs(self) -> usize {
+        self.weight.rows()
+    }
+
+    /// The outputs of `modules` for one input `x`, side by side in each row, without their biases.
+    /// Weights that are kept in f32 give f32, and others the device's storage dtype.
+    pub(crate) fn forward_packed(fused: &dyn FusedKernels, modules: &[Self], x: &Buffer) -> Buffer {
+        let Self { device, weight, .. } = modules[0];
+        let x = modules[0].input(x);
+        let x = x.view();
+        let product = |weights: &[View], dtype| {
+            let width = weights.iter().map(|w| w.rows()).sum();
+            let mut y = device.scratch_of(x.rows() * width, dtype);
+            fused.packed_linear(
+                x,
+                weights,
+                Columns { matrix: &mut y, width, cols: 0..width },
+                false,
+            );
+            (y, width)
+        };
+        let dtype = if weight.dtype() == DType::F32 { DType::F32 } else { device.storage_dtype() };
+        let (mut y, width) =
+            product(&Vec::from_iter(modules.iter().map(|module| module.weight)), dtype);
+        let mut end = 0;
+        for module in modules {
+            end += module.outputs();
+            let Some(LoraWeights { a, b, scale, .. }) = module.lora() else { continue };
+            let (mut low_rank, rank) = product(&[a], device.storage_dtype());
+            device.scale(&mut low_rank, scale);
+            let own = Columns { matrix: &mut y, width, cols: end - module.outputs()..end };
+            fused.packed_linear(low_rank.matrix(rank), &[b], own, true);
+        }
+        y
+    }
+
+    /// The backward pass of [`forward_packed`](Self::forward_packed): adds to the gradients of the
+    /// weights and the adapters, and returns the gradient of the input `x`.
+    pub(crate) fn backward_packed(
+        fused: &dyn FusedKernels,
+        modules: &[Self],
+        dy: &Buffer,
+        x: &Buffer,
+        gradients: &mut UnitGradients,
+    ) -> Buffer {
+        let x = modules[0].input(x);
+        let dy = dy.matrix(modules.iter().map(|module| module.outputs()).sum());
+        let weights = Vec::from_iter(modules.iter().map(|module| module.weight));
+        let mut dx = fused.packed_input_gradient(dy, &weights);
+        let mut end = 0;
+        for module in modules {
+            end += module.outputs();
+            let own = dy.part(0..dy.rows(), end - module.outputs()..end);
+            module.add_weight_gradients(own, x.view(), gradients);
+            module.add_adapter_input_gradient(own, &mut dx);
+        }
+        dx
     }
 
     /// The output for `x`, without the bias.
@@ -96,18 +167,20 @@ impl<'a> Linear<'a> {
     pub(crate) fn input_gradient(self, dy: &GemmOperand, sum: Option<Buffer>) -> Buffer {
         let dy = dy.view();
         let adds = sum.is_some();
-        let mut dx = sum.unwrap_or_else(|| self.device.scratch(dy.rows() * self.weight.cols()));
+        let mut dx = sum.unwrap_or_else(|| {
+            self.device.scratch_of(dy.rows() * self.weight.cols(), self.device.storage_dtype())
+        });
         self.device.linear_input_gradient(dy, self.weight, &mut dx, adds);
+        self.add_adapter_input_gradient(dy, &mut dx);
+        dx
+    }
+
+    /// Adds to `dx` what reaches the input through the adapter, if there is one.
+    fn add_adapter_input_gradient(self, dy: View, dx: &mut Buffer) {
         if let Some(lora) = self.lora() {
             let low_rank = self.low_rank_gradient(lora, dy);
-            self.device.linear_input_gradient(
-                low_rank.matrix(lora.a.rows()),
-                lora.a,
-                &mut dx,
-                true,
-            );
+            self.device.linear_input_gradient(low_rank.matrix(lora.a.rows()), lora.a, dx, true);
         }
-        dx
     }
 
     /// Adds to the gradients of the weight, the bias and the adapter, unless they are frozen.
@@ -117,12 +190,15 @@ impl<'a> Linear<'a> {
         x: &GemmOperand,
         gradients: &mut UnitGradients,
     ) {
-        let device = self.device;
         if let Some(dbias) = self.weights.tensor(self.id).bias.and_then(|id| gradients.get(id)) {
-            device.add_rows(dbias, dy.original);
+            self.device.add_rows(dbias, dy.original);
         }
-        let dy = dy.view();
-        let x = x.view();
+        self.add_weight_gradients(dy.view(), x.view(), gradients);
+    }
+
+    /// Adds to the gradients of the weight and the adapter, unless they are frozen.
+    fn add_weight_gradients(self, dy: View, x: View, gradients: &mut UnitGradients) {
+        let device = self.device;
         if let Some(dweight) = gradients.get(self.id) {
             device.linear_weight_gradient(dy, x, dweight);
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rollgraph_comm::Group;
 use rollgraph_device::{Buffer, Device};
 use rollgraph_error::Result;
-use rollgraph_shape::{Layout, Rank, Region, Tensor};
+use rollgraph_shape::{Architecture, Footprint, Layout, Rank, Region, Tensor};
 
 /// One rank's view of a device mesh: its device, its coordinates and its process groups.
 pub struct Mesh<'a> {
@@ -88,6 +88,17 @@ impl<'a> Mesh<'a> {
     #[doc(hidden)]
     pub fn any_in_lockstep(&self, own: bool) -> Result<bool> {
         Ok(if self.layout.is_lockstep() { self.dp.max(f64::from(own))? > 0.0 } else { own })
+    }
+
+    /// The memory that the activations of `architecture` take on this mesh's devices.
+    #[doc(hidden)]
+    pub fn footprint(&self, architecture: &Architecture) -> Footprint {
+        Footprint::stored_in(self.device.storage_dtype(), architecture, self.layout)
+    }
+
+    /// Whether the device has been asked for batch invariance, which CPUs have anyway.
+    pub(crate) fn wants_batch_invariance(&self) -> bool {
+        self.device.fused().is_some_and(|fused| fused.is_batch_invariant())
     }
 
     pub(crate) fn is_last_stage(&self) -> bool {

@@ -6,7 +6,7 @@ use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rollgraph_device::{Buffer, Pinned, View};
+use rollgraph_device::{Buffer, DType, Pinned, View};
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Region};
 
@@ -29,7 +29,7 @@ enum Storage {
 /// What is written of a tensor.
 enum Outgoing<'a> {
     Values(View<'a>),
-    /// The words of quantised weights.
+    /// The words of weights in fewer than 32 bits.
     Words(Buffer),
 }
 
@@ -86,19 +86,28 @@ impl<T> Offload<T> {
     }
 }
 
-/// The architecture and the shards' regions of offloaded frozen weights.
-pub struct FrozenWeights(Arc<Architecture>, Vec<Option<Region>>);
+/// The architecture and the shards' regions and dtypes of offloaded frozen weights.
+pub struct FrozenWeights(Arc<Architecture>, Vec<Option<(Region, DType)>>);
 
 impl Offload<FrozenWeights> {
     /// Offloads weights that never change, so that they can be dropped after each use.
     pub fn weights(mesh: &Mesh, weights: &Weights, folder: &Path) -> Result<Self> {
-        let regions = weights.shards().iter().map(|shard| shard.as_ref().map(|s| s.region.clone()));
+        let regions = weights
+            .shards()
+            .iter()
+            .map(|shard| shard.as_ref().map(|own| (own.region.clone(), own.values.dtype())));
         let metadata = FrozenWeights(Arc::clone(&weights.architecture), regions.collect());
         let held = weights.architecture.tensors().iter().zip(weights.shards());
         let tensors = held.filter_map(|(tensor, shard)| {
+            let shard = shard.as_ref()?;
+            let values = shard.values();
+            let fills_words = values.dtype() == DType::Bf16
+                && shard.region == shard.backing
+                && values.cols().is_multiple_of(2);
             Some(match tensor.is_packed() {
-                true => Outgoing::Words(shard.as_ref()?.words(mesh.device, tensor)),
-                false => Outgoing::Values(shard.as_ref()?.values()),
+                true => Outgoing::Words(shard.words(mesh.device, tensor)),
+                false if fills_words => Outgoing::Words(mesh.device.words_of(values)),
+                false => Outgoing::Values(values),
             })
         });
         Self::write(mesh, folder, tensors, metadata)
@@ -108,11 +117,16 @@ impl Offload<FrozenWeights> {
     pub fn onload(&self, mesh: &Mesh) -> Result<Weights> {
         let FrozenWeights(architecture, regions) = &self.metadata;
         let mut buffers = self.read(mesh)?.into_iter();
-        let shards = architecture.tensors().iter().zip(regions).map(|(tensor, region)| {
-            Some(match tensor.is_packed() {
-                true => Shard::from_words(tensor, region.clone()?, 0, buffers.next()?),
-                false => Shard::new(region.clone()?, 0, buffers.next()?),
-            })
+        let shards = architecture.tensors().iter().zip(regions).map(|(tensor, held)| {
+            let (region, dtype) = held.clone()?;
+            let read = buffers.next()?;
+            let values = match dtype {
+                _ if tensor.is_packed() => return Some(Shard::from_words(tensor, region, 0, read)),
+                DType::F32 => read,
+                _ if read.len() == region.len() => mesh.device.cast(read.view(), dtype),
+                _ => Buffer::from_words(read, region.len(), dtype),
+            };
+            Some(Shard::new(region, 0, values))
         });
         Ok(Weights::new(Arc::clone(architecture), shards.collect()))
     }

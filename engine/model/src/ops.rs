@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use rollgraph_device::{
-    AttentionOutput, Buffer, BurstInputs, Device, Heads, NormKind, NormParams, Pages, Qkv, Segment,
-    SegmentNode, Sinks,
+    AttentionOutput, Buffer, BurstInputs, DType, Device, Heads, NormKind, NormParams, Pages, Qkv,
+    Rotary, Segment, SegmentNode, Sinks,
 };
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Attention, Norm, Op, Rope, TensorId, even_share};
@@ -110,10 +110,11 @@ impl OpContext<'_> {
             Op::Embedding { weight } => {
                 check_ids(self.weights.architecture(), self.tokens.ids)?;
                 let table = self.weights.values(*weight);
-                let mut y = match self.tokens.burst {
+                let y = match self.tokens.burst {
                     Some(burst) => burst.embed_tokens(table),
                     None => device.gather(table, &self.own_tokens()),
                 };
+                let mut y = into_f32(device, y);
                 self.mesh.tp_all_reduce(&mut y)?;
                 vec![y]
             }
@@ -140,7 +141,11 @@ impl OpContext<'_> {
                 vec![y]
             }
             Op::Norm { weight, norm } => {
-                let y = device.norm(self.norm(*weight, *norm), &inputs[0]);
+                let norm = self.norm(*weight, *norm);
+                let y = match device.fused() {
+                    Some(fused) => fused.stored_norm(norm, &inputs[0]),
+                    None => device.norm(norm, &inputs[0]),
+                };
                 vec![self.with_bias(*weight, y)]
             }
             Op::ColumnParallel { weights } => {
@@ -311,7 +316,7 @@ impl OpContext<'_> {
         Linear::new(self.mesh.device, &self.weights, id)
     }
 
-    fn row_parallel(&self, weight: TensorId, x: &Buffer) -> Result<Buffer> {
+    pub(crate) fn row_parallel(&self, weight: TensorId, x: &Buffer) -> Result<Buffer> {
         let mut y = self.linear(weight).forward(x);
         self.mesh.tp_all_reduce(&mut y)?;
         Ok(self.with_bias(weight, y))
@@ -325,7 +330,7 @@ impl OpContext<'_> {
         y
     }
 
-    fn norm(&self, weight: TensorId, Norm { kind, epsilon }: Norm) -> NormParams<'_> {
+    pub(crate) fn norm(&self, weight: TensorId, Norm { kind, epsilon }: Norm) -> NormParams<'_> {
         NormParams { weight: self.weights.values(weight), epsilon, kind }
     }
 
@@ -341,12 +346,18 @@ impl OpContext<'_> {
         y
     }
 
-    /// Applies RoPE to `x`. `sign` is 1, or −1 for the backward pass.
-    fn rotated(&self, x: SharedBuffer, table: usize, sign: f32) -> Buffer {
+    /// The tokens' angles for the rotary embedding `table`.
+    pub(crate) fn rotary(&self, table: usize) -> Rotary<'_> {
         let rope = &self.weights.architecture().rope_tables()[table];
         let angles = self.tokens.angles[table].matrix(2 * rope.frequencies.len());
+        Rotary { angles, head_dim: rope.head_dim }
+    }
+
+    /// Applies RoPE to `x`. `sign` is 1, or −1 for the backward pass.
+    fn rotated(&self, x: SharedBuffer, table: usize, sign: f32) -> Buffer {
+        let Rotary { angles, head_dim } = self.rotary(table);
         let mut y = into_owned(self.mesh.device, x);
-        self.mesh.device.rotate(&mut y, angles, rope.head_dim, sign);
+        self.mesh.device.rotate(&mut y, angles, head_dim, sign);
         y
     }
 
@@ -379,6 +390,11 @@ fn qkv(values: &[SharedBuffer]) -> Qkv<&Buffer> {
 /// Takes ownership of `value`, by a copy if it has other owners.
 pub(crate) fn into_owned(device: &dyn Device, value: SharedBuffer) -> Buffer {
     Arc::try_unwrap(value).unwrap_or_else(|shared| device.dense(shared.view()))
+}
+
+/// `values` as part of the residual stream, which is f32.
+pub(crate) fn into_f32(device: &dyn Device, values: Buffer) -> Buffer {
+    if values.dtype() == DType::F32 { values } else { device.cast(values.view(), DType::F32) }
 }
 
 /// Each id's index in this TP rank's shard of the vocabulary, if it is there.

@@ -15,11 +15,28 @@ use crate::weights::Weights;
 pub trait Optimizer {
     /// Updates this rank's part of one tensor, and clears that part of its gradient.
     fn update(&self, device: &dyn Device, parameter: Parameter);
+
+    /// Updates master weights, and rounds them into the `working` weights that passes read.
+    fn update_and_round(&self, device: &dyn Device, parameter: Parameter, working: SliceMut) {
+        update_then_round(self, device, parameter, working);
+    }
+}
+
+/// [`Optimizer::update_and_round`] as an update and a copy.
+pub(crate) fn update_then_round(
+    optimizer: &(impl Optimizer + ?Sized),
+    device: &dyn Device,
+    parameter: Parameter,
+    working: SliceMut,
+) {
+    let SliceMut { buffer: master, range } = parameter.weights;
+    optimizer.update(device, Parameter { weights: master.slice_mut(range.clone()), ..parameter });
+    device.copy(master.slice(range), working.buffer, working.range.start, working.range.len());
 }
 
 /// What an [`Optimizer`] gets of one tensor.
 pub struct Parameter<'a> {
-    /// The weights that this rank updates.
+    /// The weights that this rank updates, in f32.
     pub weights: SliceMut<'a>,
     /// The gradient of `weights`.
     pub gradient: SliceMut<'a>,
@@ -130,6 +147,10 @@ impl OptimizerState {
             if tensor.kind == TensorKind::Constant {
                 continue;
             }
+            shard.ensure_master(
+                mesh.device,
+                mesh.layout.zero_share(1, tensor, region, mesh.rank.dp),
+            );
             // Copies the shard only if a checkpoint or another layout still has a view of it.
             let values = mesh.device.unshare(&mut shard.values);
             let replicas = mesh.replicas_of(tensor);
@@ -138,15 +159,25 @@ impl OptimizerState {
                 parts.as_ref().map_or(0..values.len(), |parts| parts[replicas.rank()].clone());
             let quantized_region =
                 || moment_region(&mesh.layout.zero_share(1, tensor, region, mesh.rank.dp));
+            let (weights, working) = match &mut shard.master {
+                Some(master) => {
+                    let master = mesh.device.unshare(&mut master.values);
+                    (master.slice_mut(0..own.len()), Some(values.slice_mut(own)))
+                }
+                None => (values.slice_mut(own), None),
+            };
             let parameter = Parameter {
-                weights: values.slice_mut(own),
+                weights,
                 gradient: gradient.slice_mut(updated.clone()),
                 gradient_scale: scale * clipping,
                 moments: mesh.device.unshare(moments),
                 quantized: architecture.has_8bit_moments(tensor).then(quantized_region),
                 step: self.updates,
             };
-            optimizer.update(mesh.device, parameter);
+            match working {
+                Some(working) => optimizer.update_and_round(mesh.device, parameter, working),
+                None => optimizer.update(mesh.device, parameter),
+            }
             mesh.device.clear(gradient, 0..updated.start);
             mesh.device.clear(gradient, updated.end..gradient.len());
             if let Some(parts) = parts {

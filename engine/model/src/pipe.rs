@@ -7,6 +7,7 @@ use rollgraph_device::Buffer;
 use rollgraph_error::Result;
 
 use crate::mesh::Mesh;
+use crate::ops::into_f32;
 
 pub(crate) struct Pipe<'a> {
     mesh: &'a Mesh<'a>,
@@ -20,6 +21,7 @@ impl<'a> Pipe<'a> {
 
     /// Holds `values` for stage `to`, until the next receive or flush.
     pub(crate) fn send(&mut self, to: usize, values: Buffer) {
+        let values = into_f32(self.mesh.device, values);
         assert!(self.unsent.replace((to, values)).is_none(), "a pass starts with a flush");
     }
 

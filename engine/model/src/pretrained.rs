@@ -10,8 +10,10 @@ use rollgraph_shape::{Architecture, Head, Region, Stored, Tensor, TensorKind};
 
 use crate::adapters;
 use crate::expert_files::StoredExperts;
+use crate::kernel_shapes::kernel_shapes;
 use crate::mesh::Mesh;
 use crate::weights::{Shard, Weights};
+use crate::working::ShardLoader;
 
 impl Weights {
     /// Reads this rank's part of the model in `files`.
@@ -28,8 +30,26 @@ impl Weights {
         files: &Pretrained,
         wanted: impl Fn(&Tensor) -> bool,
     ) -> Result<Self> {
+        self.completed_with(mesh, files, wanted, false)
+    }
+
+    /// These shards plus all that they lack, with master weights where training needs them.
+    pub fn completed_for_training(&self, mesh: &Mesh, files: &Pretrained) -> Result<Self> {
+        self.completed_with(mesh, files, |_| true, true)
+    }
+
+    fn completed_with(
+        &self,
+        mesh: &Mesh,
+        files: &Pretrained,
+        wanted: impl Fn(&Tensor) -> bool,
+        is_trained: bool,
+    ) -> Result<Self> {
         let architecture = &self.architecture;
+        mesh.device.check_kernels(&kernel_shapes(mesh, architecture))?;
         let mut shards = self.shards().to_vec();
+        let is_lacking = |id: usize| shards[id].is_none() && wanted(&architecture.tensors()[id]);
+        let mut loader = ShardLoader::new(mesh, architecture, 0, is_trained, is_lacking);
         let reads = !files.is_config_only() && architecture.tensors().iter().any(&wanted);
         let file = reads.then(|| files.weights()).transpose()?;
         let fresh = matches!(architecture.head, Head::Scalars { fresh: true, .. });
@@ -68,7 +88,8 @@ impl Weights {
                     transpose(&flipped, region.rows.len(), values);
                     Ok(())
                 };
-                shards[index] = Some(filled_shard(mesh, tensor, region, read)?);
+                shards[index] =
+                    Some(filled_shard(mesh, &mut loader, (index, tensor), region, read)?);
             }
         }
         Ok(Self::new(Arc::clone(architecture), shards))
@@ -77,12 +98,14 @@ impl Weights {
     /// Random weights of about a new model's scale. Each value depends only on its coordinates, not
     /// on the layout.
     pub fn random(mesh: &Mesh, architecture: &Arc<Architecture>) -> Self {
+        let mut loader = ShardLoader::new(mesh, architecture, 0, true, |_| true);
         let shard = |(index, tensor): (usize, &Tensor)| {
             let region = architecture.held_region(tensor, mesh.layout, mesh.rank)?;
-            let Ok(shard) = filled_shard(mesh, tensor, region, |region, values| {
-                initialize_random(architecture, index, region, values);
-                Ok::<_, Infallible>(())
-            });
+            let Ok(shard) =
+                filled_shard(mesh, &mut loader, (index, tensor), region, |region, values| {
+                    initialize_random(architecture, index, region, values);
+                    Ok::<_, Infallible>(())
+                });
             Some(shard)
         };
         Self::new(
@@ -95,15 +118,15 @@ impl Weights {
 /// The shard of `region` of `tensor`. `read` writes the values of any region, starting from zeros.
 fn filled_shard<E>(
     mesh: &Mesh,
-    tensor: &Tensor,
+    loader: &mut ShardLoader,
+    (index, tensor): (usize, &Tensor),
     region: Region,
     read: impl Fn(&Region, &mut [f32]) -> Result<(), E>,
 ) -> Result<Shard, E> {
     if tensor.is_packed() {
         return Shard::quantized(mesh.device, tensor, region, read);
     }
-    let values = mesh.device.filled(region.len(), |values| read(&region, values))?;
-    Ok(Shard::new(region, 0, values))
+    loader.load(index, region.clone(), |values| read(&region, values))
 }
 
 /// Initialises a zeroed `region` of a tensor that no file has.

@@ -46,7 +46,7 @@ impl Shard {
     pub(crate) fn from_words(tensor: &Tensor, region: Region, version: u64, words: Buffer) -> Self {
         let backing = tensor.stored_region(&region);
         let values = Arc::new(Buffer::from_words(words, backing.len(), tensor.dtype));
-        Self { region, version, values, backing }
+        Self { region, version, values, backing, master: None, is_merged: false }
     }
 
     /// The words of this shard of a packed `tensor`.

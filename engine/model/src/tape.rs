@@ -30,6 +30,10 @@ pub(crate) struct Selection<'a> {
 impl<'a> Selection<'a> {
     /// The selected rows of one value, given that value of each pass.
     fn gather(self, buffers: &[&Buffer]) -> Buffer {
+        // A value is empty if a fused kernel keeps it within another.
+        if buffers[0].is_empty() {
+            return self.device.scratch(0);
+        }
         let passes = buffers.iter().zip(self.tapes);
         let matrices = passes.map(|(buffer, tape)| buffer.matrix(buffer.len() / tape.rows));
         self.device.gather_across(&Vec::from_iter(matrices), self.rows)

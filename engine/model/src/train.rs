@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rollgraph_device::Buffer;
 use rollgraph_error::Result;
-use rollgraph_shape::{Footprint, Tokens};
+use rollgraph_shape::Tokens;
 
 use crate::activation_cache::ActivationCache;
 use crate::batch::TokenSequence;
@@ -154,7 +154,7 @@ impl<'a> Trainer<'a> {
             });
         }
         let layout = self.stage.mesh.layout;
-        let footprint = Footprint::new(self.stage.architecture(), layout);
+        let footprint = self.stage.mesh.footprint(self.stage.architecture());
         // Replicas that share experts must recompute the same layers.
         let ep = &self.stage.mesh.ep;
         let rows = ep.max(batch.tokens().rows as f64)? as usize;

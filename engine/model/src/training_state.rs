@@ -14,7 +14,8 @@ use rollgraph_shape::{Architecture, Region};
 
 use crate::mesh::Mesh;
 use crate::optimizer::{OptimizerState, moment_region, updated_region};
-use crate::weights::{Shard, Weights};
+use crate::weights::Weights;
+use crate::working::ShardLoader;
 
 const WEIGHT: &str = "weight";
 const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
@@ -79,7 +80,7 @@ impl Weights {
         let rank = mesh.rank;
         let tensors = architecture.tensors().iter().zip(self.shards());
         let held = tensors.filter_map(|(tensor, shard)| {
-            Some((tensor, shard.as_ref()?, updated_region(mesh, architecture, tensor)?))
+            Some((tensor, shard.as_ref()?.precise(), updated_region(mesh, architecture, tensor)?))
         });
         let mut pieces = Vec::new();
         for (index, (tensor, shard, own)) in held.enumerate() {
@@ -195,15 +196,16 @@ impl TrainingState {
         };
         let mut shards = Vec::new();
         let mut moments = Vec::new();
-        for tensor in architecture.tensors() {
+        let is_saved = |id: usize| !architecture.tensors()[id].frozen;
+        let mut loader = ShardLoader::new(mesh, architecture, version, true, is_saved);
+        for (id, tensor) in architecture.tensors().iter().enumerate() {
             let held = architecture.held_region(tensor, mesh.layout, mesh.rank);
             let Some((held, own)) = held.zip(updated_region(mesh, architecture, tensor)) else {
                 shards.push(None);
                 continue;
             };
             let name = &tensor.name;
-            let weight = mesh.device.filled(held.len(), |to| fill(WEIGHT, name, &held, to))?;
-            shards.push(Some(Shard::new(held, version, weight)));
+            shards.push(Some(loader.load(id, held.clone(), |to| fill(WEIGHT, name, &held, to))?));
             if !has_moments {
                 continue;
             }

@@ -32,19 +32,35 @@ pub struct Shard {
     pub(crate) values: Arc<Buffer>,
     /// The region of the tensor that `values` covers, of which `region` is a part.
     pub(crate) backing: Region,
+    /// The master weights, if `values` are rounded ones that are being trained.
+    pub(crate) master: Option<Box<Shard>>,
+    /// Whether the tensor's LoRA adapter has been added to `values`.
+    pub(crate) is_merged: bool,
 }
 
 impl Shard {
     /// `values`, row by row, as `region` of a tensor at `version`.
     pub fn new(region: Region, version: u64, values: Buffer) -> Self {
         assert_eq!(values.len(), region.len());
-        Self { backing: region.clone(), region, version, values: Arc::new(values) }
+        Self {
+            backing: region.clone(),
+            region,
+            version,
+            values: Arc::new(values),
+            master: None,
+            is_merged: false,
+        }
     }
 
-    /// A part of this shard that shares its memory.
+    /// A part of this shard's working weights that shares their memory.
     #[must_use]
     pub fn view(&self, region: Region) -> Self {
-        Self { region, ..self.clone() }
+        Self { region, master: None, ..self.clone() }
+    }
+
+    /// The part of the tensor that the shard covers.
+    pub fn region(&self) -> &Region {
+        &self.region
     }
 
     /// The shard's values, as a matrix.
@@ -154,7 +170,7 @@ impl Weights {
         }
         let replicas = mesh.replicas_of(tensor);
         let parts = mesh.zero_parts(tensor, &region);
-        let mut values = mesh.device.scratch(region.len());
+        let mut values = mesh.device.scratch_of(region.len(), shard.values.dtype());
         mesh.device.copy(
             shard.values(),
             &mut values,

@@ -1,6 +1,8 @@
 //! The kinds of device that a plan can be for.
 
-/// The kind of device that a plan is for. All keep their tensors in f32.
+use rollgraph_numerics::DType;
+
+/// The kind of device that a plan is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Backend {
     /// CPU devices, which share the host's memory and offload to disk.
@@ -8,14 +10,19 @@ pub enum Backend {
     Cpu,
     /// GPUs, which offload to the host's memory.
     Gpu {
-        /// Whether GEMMs are in bf16, for which each weight has a second copy.
+        /// Whether working weights, activations and the KV cache are in bf16.
         bf16: bool,
     },
 }
 
 impl Backend {
-    /// Whether the back end keeps a bf16 copy of each weight that is a GEMM's operand.
-    pub fn copies_to_bf16(self) -> bool {
+    /// Whether working weights, activations and the KV cache are in bf16.
+    pub fn stores_bf16(self) -> bool {
         self == Self::Gpu { bf16: true }
+    }
+
+    /// The dtype of working weights, activations and the KV cache.
+    pub(crate) fn storage_dtype(self) -> DType {
+        if self.stores_bf16() { DType::Bf16 } else { DType::F32 }
     }
 }

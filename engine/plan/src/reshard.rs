@@ -1,5 +1,6 @@
 //! Plans a weight sync: reshards a model from one device mesh to another by intersecting regions.
 
+use rollgraph_numerics::DType;
 use rollgraph_shape::{Architecture, Region};
 
 use crate::DeviceMesh;
@@ -18,7 +19,13 @@ pub struct ShardTransfer {
 }
 
 impl ShardTransfer {
-    /// Bytes that cross between devices.
+    /// Bytes that cross between devices that store working weights in `storage`.
+    pub fn bytes_in(&self, storage: DType, architecture: &Architecture) -> usize {
+        let dtype = architecture.tensors()[self.tensor].working_dtype(storage);
+        if self.from == self.to { 0 } else { dtype.bytes(self.region.len()) }
+    }
+
+    /// Bytes that cross between devices, in f32.
     pub fn bytes(&self) -> usize {
         if self.from == self.to { 0 } else { self.region.bytes() }
     }

@@ -1,8 +1,6 @@
 //! A block's program, and what follows from it: which values the backward pass needs saved, and when
 //! each can be freed.
 
-use rollgraph_numerics::DType;
-
 use crate::experts::{Experts, Router};
 use crate::layout::even_share;
 use crate::op::{Attention, BackwardReads, Op};
@@ -18,8 +16,6 @@ pub struct ValueSpec {
     pub width: usize,
     /// The TP ranks divide a row in this many whole units, such as KV heads. With none, each has it all.
     pub tp_units: Option<usize>,
-    /// The format in memory.
-    pub dtype: DType,
     /// Whether the forward pass saves it for the backward pass.
     pub is_saved: bool,
     /// The last node that reads it in the forward pass.
@@ -30,14 +26,7 @@ pub struct ValueSpec {
 
 impl ValueSpec {
     pub(crate) fn new(width: usize, tp_units: Option<usize>) -> Self {
-        Self {
-            width,
-            tp_units,
-            dtype: DType::F32,
-            is_saved: false,
-            last_reader: None,
-            first_backward_reader: None,
-        }
+        Self { width, tp_units, is_saved: false, last_reader: None, first_backward_reader: None }
     }
 
     /// The length of a row on the first of `tp` ranks, which has the longest.

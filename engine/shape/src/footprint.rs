@@ -3,7 +3,7 @@
 use rollgraph_numerics::DType;
 
 use crate::architecture::Architecture;
-use crate::block::Block;
+use crate::block::{Block, ValueSpec};
 use crate::head::Head;
 use crate::kv_footprint::KvFootprint;
 use crate::layout::Layout;
@@ -46,14 +46,22 @@ pub struct Kept {
 }
 
 impl Footprint {
-    /// The footprint of `architecture` under `layout`.
+    /// The footprint of `architecture` under `layout`, all in f32.
     pub fn new(architecture: &Architecture, layout: Layout) -> Self {
+        Self::stored_in(DType::F32, architecture, layout)
+    }
+
+    /// The footprint on a device that stores activations, logits and the KV cache in `storage`.
+    pub fn stored_in(storage: DType, architecture: &Architecture, layout: Layout) -> Self {
         let most = |bytes: &dyn Fn(&Block) -> usize| {
             architecture.layer_blocks().iter().map(bytes).max().unwrap_or(0)
         };
         let saved_bytes = |block: &Block| {
-            let saved = block.values().iter().filter(|value| value.is_saved);
-            saved.map(|value| value.dtype.bytes(value.local_width(layout.tp))).sum::<usize>()
+            let saved = block.values().iter().enumerate().filter(|(_, value)| value.is_saved);
+            let bytes = |(id, value): (usize, &ValueSpec)| {
+                block.value_dtype(id, storage).bytes(value.local_width(layout.tp))
+            };
+            saved.map(bytes).sum::<usize>()
         };
         let logits = match architecture.head {
             Head::Vocabulary { .. } => architecture.vocab.div_ceil(layout.tp),
@@ -64,12 +72,12 @@ impl Footprint {
             layers: architecture.layers().div_ceil(layout.pp),
             input_bytes: most(&input_bytes),
             rest_bytes: most(&|block| saved_bytes(block) - input_bytes(block)),
-            kv: KvFootprint::new(DType::F32, architecture, layout),
-            logits_bytes: DType::F32.bytes(logits),
+            kv: KvFootprint::new(storage, architecture, layout),
+            logits_bytes: storage.bytes(logits),
         }
     }
 
-    /// The values that the backward pass needs of one token in one layer.
+    /// What the backward pass needs of one token in one layer, as a number of f32 values of that size.
     pub fn layer_values(self) -> usize {
         (self.input_bytes + self.rest_bytes) / size_of::<f32>()
     }

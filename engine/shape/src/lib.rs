@@ -23,6 +23,7 @@ mod recurrence;
 mod region;
 mod rope;
 mod sharding;
+mod storage;
 mod tensors;
 mod trainable;
 mod training;
@@ -41,6 +42,7 @@ pub use multimodal::{LANGUAGE_MODEL, carried_modules, text_config};
 pub use op::{Attention, AttentionHeads, Columns, GatedDeltaRule, Norm, Op};
 pub use region::Region;
 pub use rope::{LongRope, Rope};
+pub use storage::MergedSize;
 pub use tensors::{
     Adapter, Lora, Published, Sharding, Stack, Stacking, Stored, StoredForm, Tensor, TensorId,
     TensorKind, Unit,

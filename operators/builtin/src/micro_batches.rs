@@ -6,7 +6,6 @@ use rollgraph_model::Mesh;
 pub(crate) use rollgraph_plan::Pick;
 use rollgraph_plan::{DeviceDefaults, Lengths, fitting_budget, forward_budget, micro_batches};
 use rollgraph_runtime::{Context, Sequence};
-use rollgraph_shape::Footprint;
 
 pub(crate) const KEY: &str = "micro_batch_tokens";
 
@@ -39,7 +38,7 @@ pub(crate) fn fitting(
     prompts: &[usize],
 ) -> Result<usize> {
     let layout = context.mesh().layout;
-    let footprint = Footprint::new(context.weights()?.architecture(), layout);
+    let footprint = context.mesh().footprint(context.weights()?.architecture());
     let lengths = Vec::from_iter(prompts.iter().map(|prompt| lengths(&groups[*prompt])));
     let budget = context.args().integer(KEY)?;
     let memory_budget =
@@ -49,7 +48,7 @@ pub(crate) fn fitting(
 
 /// The node's token budget for forward-only passes, or less if memory is short.
 pub(crate) fn fitting_forward(context: &Context) -> Result<usize> {
-    let footprint = Footprint::new(context.weights()?.architecture(), context.mesh().layout);
+    let footprint = context.mesh().footprint(context.weights()?.architecture());
     let memory_budget =
         context.memory_budget_bytes().saturating_sub(context.activation_cache_bytes());
     // An operator that a user wrote need not have the key.

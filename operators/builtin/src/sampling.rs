@@ -128,7 +128,7 @@ pub(crate) fn fit_to_memory(decoder: &mut Decoder, context: &Context) -> Result<
     };
     let budget = SamplerBudget::new(
         architecture,
-        context.mesh().layout,
+        context.mesh().footprint(architecture),
         limits,
         context.memory_budget_bytes(),
     );

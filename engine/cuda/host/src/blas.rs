@@ -43,7 +43,8 @@ fn read(
     })
 }
 
-pub(crate) fn gemm(memory: &GuardedMemory, gemm: Gemm) -> Result<()> {
+/// The terms of each sum are added from the first on, or if `backwards` from the last.
+pub(crate) fn gemm(memory: &GuardedMemory, gemm: Gemm, backwards: bool) -> Result<()> {
     let Gemm { m, n, k, a, b, precision, c, c_dtype, c_leading, add } = gemm;
     if c_dtype != DType::F32 && c_dtype != precision.into() {
         return Err(Error::run(format!(
@@ -56,7 +57,8 @@ pub(crate) fn gemm(memory: &GuardedMemory, gemm: Gemm) -> Result<()> {
     let before = GemmMatrix { address: c, leading: c_leading, transposed: false };
     let mut sums = if add { read(memory, before, m, n, c_precision)? } else { vec![0.0; m * n] };
     for (sums, b) in sums.chunks_mut(m).zip(b.chunks(k)) {
-        for (a, b) in a.chunks(m).zip(b) {
+        for term in (0..k).map(|term| if backwards { k - 1 - term } else { term }) {
+            let (a, b) = (&a[term * m..][..m], b[term]);
             sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += a * b);
         }
     }

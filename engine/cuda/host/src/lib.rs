@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod blas;
+mod broken;
 pub mod dry_run;
 mod memory;
 mod nccl;
@@ -19,6 +20,7 @@ use rollgraph_cuda::{
 };
 use rollgraph_error::{Error, Result};
 
+pub use crate::broken::{Fault, with_batch_dependent_gemms, with_broken_kernel};
 use crate::memory::GuardedMemory;
 use crate::nccl::Communicator;
 use crate::strict::{StandIn, Strict};
@@ -37,10 +39,20 @@ pub fn gpus_with<const BYTES: usize>(devices: &str) -> Result<Gpus> {
 pub fn driver(bytes: usize) -> Box<dyn Driver> {
     let (communicators, events, downloads) = Default::default();
     let memory = GuardedMemory::new(bytes);
-    Box::new(Strict::new(HostDriver { bytes, memory, communicators, events, downloads }))
+    Box::new(Strict::new(HostDriver {
+        bytes,
+        memory,
+        communicators,
+        events,
+        downloads,
+        gemms_vary: broken::GEMMS_VARY.get(),
+        broken: broken::current(),
+    }))
 }
 
 struct HostDriver {
+    gemms_vary: bool,
+    broken: Option<broken::BrokenKernel>,
     bytes: usize,
     memory: GuardedMemory,
     communicators: Mutex<Vec<Arc<Communicator>>>,
@@ -145,6 +157,7 @@ impl Driver for HostDriver {
     }
 
     unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[u64]) -> Result<()> {
+        let grid = self.broken.map_or(grid, |broken| broken.spoil(kernel, grid));
         let Grid { blocks: [x, y], threads, shared_bytes, .. } = grid;
         let name = kernel.name.as_ptr();
         let words = arguments.as_ptr();
@@ -163,7 +176,7 @@ impl Driver for HostDriver {
     }
 
     unsafe fn gemm(&self, gemm: Gemm) -> Result<()> {
-        blas::gemm(&self.memory, gemm)
+        blas::gemm(&self.memory, gemm, self.gemms_vary && gemm.n > 8)
     }
 
     fn unique_id(&self) -> Result<CommunicatorId> {

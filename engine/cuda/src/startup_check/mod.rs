@@ -5,10 +5,13 @@ mod cases;
 mod experts;
 
 use rollgraph_device::{DType, Device, KernelShape};
-use rollgraph_error::{Result, warn};
+use rollgraph_error::{Error, Result, warn};
 
 use self::cases::Outputs;
 use crate::switches::{FastKernel, Switches};
+
+/// The environment variable that names the fast kernels not to use.
+const VARIABLE: &str = "ROLLGRAPH_PLAIN_KERNELS";
 
 /// Runs some kernels at a shape. It has no outputs if the shape is not one of theirs.
 type Case = fn(&dyn Device, &KernelShape) -> Outputs;
@@ -19,6 +22,11 @@ const CASES: &[(FastKernel, &str, Case)] = &[
     (FastKernel::Attention, "attention", attention::training),
     (FastKernel::DecodeAttention, "decode attention", attention::decode),
     (FastKernel::GroupedGemm, "grouped GEMM", experts::grouped_gemms),
+    (FastKernel::Norm, "norm", cases::norm),
+    (FastKernel::Activation, "activation", cases::activation),
+    (FastKernel::Packing, "rotary", cases::packing),
+    (FastKernel::Logits, "logits", cases::logits),
+    (FastKernel::InvariantGemm, "gemm", cases::invariant_gemm),
 ];
 
 /// The largest difference that rounding explains, as a share of the largest value of an output. In
@@ -27,11 +35,30 @@ fn tolerance(storage: DType) -> f32 {
     if storage == DType::F32 { 1e-3 } else { 1.0 / 32.0 }
 }
 
+/// Turns off the fast kernels that the environment names. That is the way past one that crashes the
+/// GPU, which no check survives.
+pub(crate) fn turn_off_named(switches: &Switches) -> Result<()> {
+    let named = std::env::var_os(VARIABLE).unwrap_or_default();
+    for name in named.to_string_lossy().split(',').map(str::trim).filter(|name| !name.is_empty()) {
+        let kernels = Vec::from_iter(CASES.iter().filter(|case| [case.1, "all"].contains(&name)));
+        if kernels.is_empty() {
+            let known = Vec::from_iter(CASES.iter().map(|case| case.1)).join(", ");
+            return Err(Error::input(format!(
+                "{VARIABLE} names `{name}`, which is not a group of fast kernels"
+            ))
+            .hint(format!("write `all`, or some of these with commas between: {known}")));
+        }
+        kernels.iter().for_each(|case| switches.set_fast(case.0, false));
+    }
+    Ok(())
+}
+
 /// Turns off each fast kernel of `device` that fails at one of `shapes`, with a warning.
 pub(crate) fn run(device: &dyn Device, switches: &Switches, shapes: &[KernelShape]) -> Result<()> {
     if device.is_meta() {
         return Ok(());
     }
+    let shapes = switches.not_yet_checked(shapes);
     let tolerance = tolerance(device.storage_dtype());
     for (kernel, name, case) in CASES.iter().copied() {
         for shape in shapes.iter().take_while(|_| switches.is_fast(kernel)) {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use rollgraph_device::{Buffer, BurstState, PAGE_TOKENS, PageSpan, SamplingParams, mix};
 use rollgraph_error::{Error, Result};
-use rollgraph_shape::{Architecture, Footprint, KvFootprint};
+use rollgraph_shape::{Architecture, KvFootprint};
 
 use self::burst::Burst;
 use self::chunks::PartialPrompt;
@@ -30,6 +30,7 @@ use self::snapshots::Snapshots;
 use self::top_logprobs::TopLogprobs;
 use crate::batch::PrefixHash;
 use crate::kv_cache::KvCache;
+use crate::merged::MergedWeights;
 use crate::mesh::Mesh;
 use crate::policy::Policy;
 use crate::recurrent_state::{RecurrentState, StateLinks, StatePool};
@@ -57,6 +58,7 @@ pub struct Decoder {
     /// The size of a page on the rank where it is largest, so that all ranks count alike.
     page_bytes: usize,
     footprint: KvFootprint,
+    merged: MergedWeights,
     sequences: BTreeMap<usize, RunningSequence>,
     /// One slot for each pipeline stage, which keeps the whole pipeline busy.
     slots: Vec<MicroBatchSlot>,
@@ -199,7 +201,7 @@ impl RunningSequence {
 impl Decoder {
     /// A decoder with no requests.
     pub fn new(mesh: &Mesh, architecture: &Architecture, sampling: Sampling) -> Self {
-        let footprint = Footprint::new(architecture, mesh.layout).kv();
+        let footprint = mesh.footprint(architecture).kv();
         let mut cache = KvCache::persistent(mesh, architecture);
         cache.states = StatePool::new(mesh, architecture, footprint.state_pages());
         Self {
@@ -212,6 +214,7 @@ impl Decoder {
             prefix_cache: PrefixCache::default(),
             page_bytes: footprint.bytes(PAGE_TOKENS, 0),
             footprint,
+            merged: MergedWeights::new(mesh, architecture),
             sequences: BTreeMap::new(),
             slots: (0..mesh.layout.pp).map(|_| MicroBatchSlot::default()).collect(),
             next_slot: 0,
@@ -325,6 +328,13 @@ impl Decoder {
     /// Schedules and starts one forward pass of `policy`, and returns the responses that have
     /// stopped. Under ZeRO 3 every replica calls this as often as the others.
     pub fn step(&mut self, policy: &mut Policy) -> Result<Vec<usize>> {
+        match self.merged.of(policy.mesh, policy.weights, self.sampling.kv_cache_bytes) {
+            Some(merged) => self.step_with(&mut Policy::new(policy.mesh, &merged, policy.version)),
+            None => self.step_with(policy),
+        }
+    }
+
+    fn step_with(&mut self, policy: &mut Policy) -> Result<Vec<usize>> {
         let Policy { mesh, version, .. } = *policy;
         let slot = self.next_slot;
         self.trim_prefix_cache(slot, version);

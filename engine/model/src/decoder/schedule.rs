@@ -107,16 +107,20 @@ impl Decoder {
         }
     }
 
+    /// The KV cache's budget, less what merged weights take of it.
+    fn kv_cache_bytes(&self) -> usize {
+        self.sampling.kv_cache_bytes - self.merged.size.within(self.sampling.kv_cache_bytes)
+    }
+
     pub(super) fn free_pages(&self) -> usize {
-        self.sampling.kv_cache_bytes.saturating_sub(self.cache.bytes(self.footprint))
-            / self.page_bytes
+        self.kv_cache_bytes().saturating_sub(self.cache.bytes(self.footprint)) / self.page_bytes
     }
 
     fn check_fits_alone(&self, prompt_tokens: usize, response_tokens: usize) -> Result<()> {
         let pages = prompt_tokens.div_ceil(PAGE_TOKENS) + response_tokens.div_ceil(PAGE_TOKENS);
         let pages = pages + self.cache.states.pages(PREFILL_STATES + 1);
         let needed = self.footprint.sequence_bytes(pages * PAGE_TOKENS);
-        let budget = self.sampling.kv_cache_bytes;
+        let budget = self.kv_cache_bytes();
         if needed <= budget {
             return Ok(());
         }

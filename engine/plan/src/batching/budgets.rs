@@ -2,7 +2,7 @@
 
 use rollgraph_graph::Checked;
 use rollgraph_numerics::PAGE_TOKENS;
-use rollgraph_shape::{Architecture, Footprint, Layout};
+use rollgraph_shape::{Architecture, Footprint};
 
 /// The least KV cache that a sampler gets when it sets no size. It comes out of the memory's
 /// reserve.
@@ -73,11 +73,10 @@ impl SamplerBudget {
     /// Gives a pass at most about a quarter of `memory_budget_bytes`, and the KV cache the rest.
     pub fn new(
         architecture: &Architecture,
-        layout: Layout,
+        footprint: Footprint,
         limits: SamplerLimits,
         memory_budget_bytes: usize,
     ) -> Self {
-        let footprint = Footprint::new(architecture, layout);
         let batch_tokens = forward_budget(limits.batch_tokens, footprint, memory_budget_bytes / 4);
         // The logits are copied once, to join the vocabulary's shards or for the activation cache.
         let response_bytes =

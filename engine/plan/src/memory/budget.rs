@@ -3,7 +3,6 @@
 
 use petgraph::algo::{DfsSpace, has_path_connecting};
 use petgraph::graph::{DiGraph, NodeIndex};
-use rollgraph_numerics::DType;
 use rollgraph_shape::ACTIVATION_CACHE_SHARE;
 
 use crate::{Backend, DeviceDefaults, ModelCopy, Plan, Work};
@@ -34,9 +33,8 @@ impl Plan {
         let ModelCopy { architecture, device_mesh, .. } = &self.copies[copy];
         let dequantized = match self.backend {
             Backend::Cpu => 0,
-            Backend::Gpu { bf16 } => {
-                let dtype = if bf16 { DType::Bf16 } else { DType::F32 };
-                architecture.dequantized_bytes(device_mesh.layout, dtype)
+            Backend::Gpu { .. } => {
+                architecture.dequantized_bytes(device_mesh.layout, self.backend.storage_dtype())
             }
         };
         logits_at_once * self.operand_bytes()
@@ -50,7 +48,7 @@ impl Plan {
         let copy = &self.copies[copy];
         let defaults =
             if self.backend == Backend::Cpu { DeviceDefaults::CPU } else { DeviceDefaults::GPU };
-        let dtype = if self.backend.copies_to_bf16() { DType::Bf16 } else { DType::F32 };
+        let dtype = self.backend.storage_dtype();
         let layout = copy.device_mesh.layout;
         copy.architecture.expert_round_bytes(layout, defaults.micro_batch_tokens, dtype)
     }
@@ -65,9 +63,9 @@ impl Plan {
         unit * (gradient + if layout.zero == 3 { self.operand_bytes() } else { 0 })
     }
 
-    /// The bytes of one value of a GEMM's operand, with its bf16 copy if it gets one.
+    /// The bytes of a logit, or of a working weight.
     fn operand_bytes(&self) -> usize {
-        size_of::<f32>() + if self.backend.copies_to_bf16() { size_of::<u16>() } else { 0 }
+        self.backend.storage_dtype().bytes(1)
     }
 
     /// The share of the free memory that `copy` gets. A sampler's activation cache stays while

@@ -4,7 +4,7 @@
 use std::ops::Add;
 
 use rollgraph_numerics::DType;
-use rollgraph_shape::{Region, Tensor, TensorKind};
+use rollgraph_shape::Region;
 use serde::Serialize;
 
 use crate::{Backend, ModelCopy, Plan};
@@ -12,15 +12,15 @@ use crate::{Backend, ModelCopy, Plan};
 /// The bytes that a plan's models take on one device.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct DeviceMemory {
-    /// Trained and frozen weights. Those that several models share count once.
+    /// Trained, frozen and master weights, but for `bf16_weights`. Those that several models share count once.
     pub weights: usize,
-    /// A GPU's bf16 copies of the weights.
+    /// A GPU's working weights in bf16.
     pub bf16_weights: usize,
     /// The gradients of the trained weights.
     pub gradients: usize,
     /// The optimizer state: AdamW's two moments.
     pub optimizer: usize,
-    /// Resharded weights that cannot use the trainer's in place, with any bf16 copies. They are held
+    /// Resharded weights that cannot use the trainer's in place. They are held
     /// only while they are read.
     pub resharded: usize,
     /// The part of the weights, gradients and optimizer that leaves the device while idle.
@@ -83,21 +83,7 @@ impl Plan {
             return memory;
         };
         let offloads = self.offloads(index);
-        let is_multiplied = |tensor: &Tensor| match tensor.kind {
-            TensorKind::Embedding => copy.architecture.is_tied(tensor) && rank.pp + 1 == layout.pp,
-            TensorKind::PositionEmbedding
-            | TensorKind::Norm(_)
-            | TensorKind::Bias
-            | TensorKind::Recurrence
-            | TensorKind::Constant => false,
-            TensorKind::Linear
-            | TensorKind::Router
-            | TensorKind::Head
-            | TensorKind::LoraA
-            | TensorKind::LoraB => true,
-        };
-        // Under ZeRO 3 only the gathered weights get a bf16 copy, for as long as they live.
-        let keeps_bf16 = self.backend.copies_to_bf16() && layout.zero < 3;
+        let storage = self.backend.storage_dtype();
         for (at, tensor) in copy.architecture.tensors().iter().enumerate() {
             let Some(region) = copy.architecture.region(tensor, layout, rank) else { continue };
             let [moment, gradient, held] =
@@ -105,9 +91,10 @@ impl Plan {
             if self.weight_owner(index, at, device).is_some() {
                 continue;
             }
-            let weight = tensor.stored_bytes(&held);
-            let has_bf16 = keeps_bf16 && is_multiplied(tensor) && !tensor.is_packed();
-            let bf16 = if has_bf16 { DType::Bf16.bytes(held.len()) } else { 0 };
+            let (weight, bf16) = match tensor.working_dtype(storage) {
+                DType::Bf16 if !tensor.is_packed() => (0, DType::Bf16.bytes(held.len())),
+                _ => (tensor.stored_bytes(&held), 0),
+            };
             if let Some(source) = copy.source.filter(|_| !tensor.frozen) {
                 let ModelCopy { architecture, device_mesh, .. } = &self.copies[source];
                 let there = device_mesh
@@ -123,8 +110,11 @@ impl Plan {
             if tensor.frozen {
                 continue;
             }
+            if copy.trainer.is_some() && tensor.needs_master(storage) {
+                memory.weights += moment.bytes();
+            }
             let mut idle = weight + bf16;
-            let mut offloaded = weight;
+            let mut offloaded = weight + bf16;
             if self.is_optimized(index) {
                 let moments = copy.architecture.moment_words(tensor, &moment) * size_of::<f32>();
                 memory.gradients += gradient.bytes();

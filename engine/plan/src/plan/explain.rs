@@ -3,8 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    Backend, DeviceMemory, DeviceMesh, PlacedNode, Plan, ShardTransfer, Work, shard_transfers,
-    size, table,
+    Backend, DeviceMemory, DeviceMesh, PlacedNode, Plan, Work, shard_transfers, size, table,
 };
 
 /// Columns that a node reads from ranks other than its own.
@@ -20,7 +19,7 @@ impl Plan {
         let from = self.source_mesh(copy);
         shard_transfers(&to.architecture, from, &to.device_mesh)
             .iter()
-            .map(ShardTransfer::bytes)
+            .map(|piece| piece.bytes_in(self.backend.storage_dtype(), &to.architecture))
             .sum()
     }
 
@@ -155,7 +154,7 @@ impl Plan {
     fn memory_table(&self) -> String {
         type MemoryColumn = (&'static str, fn(DeviceMemory) -> usize);
         let mut columns: Vec<MemoryColumn> = vec![("weights", |memory| memory.weights)];
-        if self.backend.copies_to_bf16() {
+        if self.backend.stores_bf16() {
             columns.push(("in bf16", |memory| memory.bf16_weights));
         }
         columns.push(("gradients", |memory| memory.gradients));

@@ -1,5 +1,6 @@
 //! What the cost model knows of a machine: this one, from a profile, or a cluster, from a file.
 
+use rollgraph_numerics::DType;
 use serde::{Deserialize, Serialize};
 
 use crate::memory_budget_bytes;
@@ -26,7 +27,7 @@ pub struct Hardware {
 /// How the CUDA back end uses memory, beyond the tensors that a CPU has too.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuMemory {
-    /// Whether weights have a second copy, in bf16.
+    /// Whether working weights, activations and the KV cache are in bf16.
     pub bf16: bool,
     /// Maps a GPU's memory to the part of it that CUDA, cuBLAS and NCCL leave for tensors.
     pub arena_bytes: fn(usize) -> usize,
@@ -91,19 +92,26 @@ pub struct Link {
 /// Bytes for each parameter or activation.
 #[derive(Clone, Copy)]
 pub(crate) struct ValueBytes {
+    /// A working weight.
     pub(crate) weight: f64,
-    /// A weight's bf16 copy, for GEMMs.
-    pub(crate) bf16_copy: f64,
+    /// A trained weight's f32 copy, where the working weight is in bf16.
+    pub(crate) master: f64,
     pub(crate) gradient: f64,
     pub(crate) optimizer: f64,
+    /// A value of the residual stream, which is also the unit in which activations' sizes are counted.
     pub(crate) activation: f64,
 }
 
 impl Hardware {
-    /// The bytes per value of each kind of tensor. Every back end holds and sends f32.
+    /// The dtype of working weights, activations and the KV cache.
+    pub(crate) fn storage_dtype(&self) -> DType {
+        if self.gpu.bf16 { DType::Bf16 } else { DType::F32 }
+    }
+
+    /// The bytes per value of each kind of tensor.
     pub(crate) fn value_bytes(&self) -> ValueBytes {
-        let bf16_copy = if self.gpu.bf16 { 2.0 } else { 0.0 };
-        ValueBytes { weight: 4.0, bf16_copy, gradient: 4.0, optimizer: 8.0, activation: 4.0 }
+        let (weight, master) = if self.gpu.bf16 { (2.0, 4.0) } else { (4.0, 0.0) };
+        ValueBytes { weight, master, gradient: 4.0, optimizer: 8.0, activation: 4.0 }
     }
 
     /// The part of [`memory_bytes`](Self::memory_bytes) that tensors may fill. A GPU cannot swap, so

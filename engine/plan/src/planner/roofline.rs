@@ -38,13 +38,15 @@ impl Planner {
         })?;
         let value_bytes = self.hardware.value_bytes();
         let each_pass = |bytes| vec![(f64::MAX, bytes)];
-        let operand_bytes =
-            if self.hardware.gpu.bf16 { value_bytes.bf16_copy } else { value_bytes.weight };
+        let operand_bytes = value_bytes.weight;
         let bytes = count(Rates {
             forward: each_pass(operand_bytes),
             backward: each_pass(operand_bytes + 2.0 * value_bytes.gradient),
-            cache_read: value_bytes.activation,
-            optimizer: 2.0 * (value_bytes.weight + value_bytes.gradient + value_bytes.optimizer),
+            cache_read: self.hardware.storage_dtype().bytes(1) as f64,
+            optimizer: 2.0
+                * (value_bytes.weight.max(value_bytes.master)
+                    + value_bytes.gradient
+                    + value_bytes.optimizer),
             ..Rates::default()
         })?;
         let useful = flops.into_iter().zip(bytes).map(|(flops, bytes)| UsefulWork {

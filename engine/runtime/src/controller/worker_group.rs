@@ -211,6 +211,7 @@ fn fingerprint(job: &Job) -> Result<Fingerprint> {
         ("graph, task or params", run.section("graph")),
         ("devices or placement", format!("{} {}", job.plan.devices, run.section("placement"))),
         ("kind of device", job.settings.gpus.is_some().to_string()),
+        ("batch invariance", job.settings.batch_invariant.to_string()),
         ("seed or precision", format!("{} {:?}", job.settings.seed, job.settings.precision)),
         ("held-out data", format!("{:?}", job.settings.evaluation)),
         ("model files", format!("{:?}", Sources::of(job)?)),

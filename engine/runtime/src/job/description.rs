@@ -30,6 +30,7 @@ impl Job {
             entries
                 .into_iter()
                 .chain(evaluation)
+                .chain(self.settings.batch_invariant.then(|| ("batch_invariant", true.into())))
                 .map(|(key, value)| (key.to_owned(), value))
                 .collect(),
         ))

@@ -71,7 +71,7 @@ impl Job {
         assumed: Assumptions,
     ) -> Planner {
         if hardware.shared.is_none() {
-            hardware.gpu.bf16 = self.plan.backend.copies_to_bf16();
+            hardware.gpu.bf16 = self.plan.backend.stores_bf16();
             hardware.gpu.arena_bytes = rollgraph_cuda::arena_bytes;
         }
         Planner::new(

@@ -33,14 +33,14 @@ pub(crate) fn budget_bytes(job: &Job, number: usize, device: &dyn Device, copy: 
     let plan = &job.plan;
     let devices = job.settings.devices;
     let own = job.plan.memory(number);
-    // Operators may have loaded models of their own. Nothing has been rounded or resharded yet.
-    let loaded = (own.weights + own.gradients + own.optimizer).saturating_sub(own.offloaded);
+    // Operators may have loaded models of their own. Nothing has been resharded yet.
+    let loaded = (own.weights + own.bf16_weights + own.gradients + own.optimizer)
+        .saturating_sub(own.offloaded);
     let unplanned = device.used_and_peak_bytes().0.saturating_sub(loaded);
     let free = match device.own_bytes() {
         Some(arena) => {
-            let rounded = if plan.backend.copies_to_bf16() { unplanned / 2 } else { 0 };
             let arena = job.settings.memory.map_or(arena, |memory| arena.min(arena_bytes(memory)));
-            memory_budget_bytes(arena, plan.held_bytes(number, copy) + unplanned + rounded)
+            memory_budget_bytes(arena, plan.held_bytes(number, copy) + unplanned)
         }
         None => {
             let together = (number / devices * devices..).take(devices);

@@ -79,7 +79,8 @@ fn time_gpu(device: &dyn Device, all: &Group, on_host: usize) -> Result<Speeds> 
     let flops = rate(device, &alone, |len| {
         let side = len.isqrt();
         let values = Vec::from_iter((0..len).map(|at| (at % 61) as f32 / 30.0 - 1.0));
-        let matrix = device.upload(&values);
+        let mut matrix = device.scratch_of(len, device.storage_dtype());
+        device.write(&mut matrix, &values);
         let gemm = move || {
             device.linear(matrix.matrix(side), &[matrix.matrix(side)]);
             Ok(())

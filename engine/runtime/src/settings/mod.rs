@@ -29,6 +29,9 @@ pub struct Settings {
     pub placement: String,
     /// The precision of GEMMs.
     pub precision: Precision,
+    /// Has GPUs give a token the same bits whatever shares its batch, as CPUs always do. The sampler's
+    /// log-probabilities are then exactly the trainer's, and a step is slower.
+    pub batch_invariant: bool,
     /// The bytes to plan with: this process's on CPUs, or else each GPU's. With none, what is free.
     pub memory: Option<usize>,
     /// Run even if the job is predicted to need more memory than there is.
@@ -61,6 +64,7 @@ impl Default for Settings {
             gpus: None,
             placement: "colocated".into(),
             precision: Simd::best().fastest_precision(),
+            batch_invariant: false,
             memory: None,
             skip_memory_check: false,
             seed: 0,
@@ -122,7 +126,8 @@ impl Settings {
         if gpus.count() != self.devices {
             return Err(Error::input(format!("`{gpus}` is not {} devices", self.devices)));
         }
-        gpus.clone().with_memory_limit(self.memory).open(index, self.precision, launch)
+        let gpus = gpus.clone().with_batch_invariance(self.batch_invariant);
+        gpus.with_memory_limit(self.memory).open(index, self.precision, launch)
     }
 }
 

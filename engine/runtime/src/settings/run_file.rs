@@ -142,6 +142,7 @@ impl Settings {
         let mut settings = Self {
             placement: path.display().to_string(),
             precision: if text("precision")? == "bf16" { Precision::Bf16 } else { Precision::F32 },
+            batch_invariant: run.0.get("batch_invariant") == Some(&true.into()),
             seed: seed.cast_unsigned(),
             evaluation: text("eval_data")
                 .ok()

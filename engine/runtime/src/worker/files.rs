@@ -135,6 +135,10 @@ impl WorkerEnv {
 
     /// This device's shard of a model copy as it is before training.
     fn load(&self, mesh: &Mesh, copy: usize, base: &Weights) -> Result<Weights> {
-        base.completed(mesh, &self.job.files[&self.job.plan.copies[copy].model], |_| true)
+        let ModelCopy { model, trainer, .. } = &self.job.plan.copies[copy];
+        match trainer {
+            Some(_) => base.completed_for_training(mesh, &self.job.files[model]),
+            None => base.completed(mesh, &self.job.files[model], |_| true),
+        }
     }
 }

@@ -8,9 +8,9 @@
 use std::sync::Arc;
 
 use rollgraph_comm::{Group, Message, Transport};
-use rollgraph_device::{Buffer, Device};
+use rollgraph_device::{Buffer, DType, Device};
 use rollgraph_error::{Error, Result};
-use rollgraph_model::{Shard, Weights};
+use rollgraph_model::{Shard, Weights, adjacent_buffers};
 use rollgraph_plan::{DeviceMesh, ShardTransfer, shard_transfers};
 use rollgraph_shape::{Architecture, Region};
 
@@ -34,25 +34,37 @@ pub fn reshard(
     let mut devices = [&from.devices[..], &to.devices].concat();
     devices.sort_unstable();
     devices.dedup();
-    let mut shards = Vec::new();
-    for (index, tensor) in architecture.tensors().iter().enumerate() {
+    let pieces_of = |index: usize| {
         let first = moves.partition_point(|piece| piece.tensor < index);
-        let pieces = &moves[first..moves.partition_point(|piece| piece.tensor <= index)];
-        let needed = to
-            .rank_of(device_id)
-            .and_then(|rank| architecture.held_region(tensor, to.layout, rank));
-        let needed = needed.filter(|_| !tensor.frozen);
+        &moves[first..moves.partition_point(|piece| piece.tensor <= index)]
+    };
+    let needed_of = |index: usize| {
+        let tensor = &architecture.tensors()[index];
+        architecture
+            .held_region(tensor, to.layout, to.rank_of(device_id)?)
+            .filter(|_| !tensor.frozen)
+    };
+    let arrives = |piece: &ShardTransfer| piece.to == device_id && piece.from != device_id;
+    let assembled = |index| needed_of(index).filter(|_| pieces_of(index).iter().any(arrives));
+    let buffers = adjacent_buffers(device, architecture, assembled);
+    let mut shards = Vec::new();
+    for ((index, tensor), buffer) in architecture.tensors().iter().enumerate().zip(buffers) {
+        let pieces = pieces_of(index);
+        let dtype = tensor.working_dtype(device.storage_dtype());
         let own = source.and_then(|weights| weights.shard(index));
         let transfer =
-            TensorTransfer { transport, device, devices: &devices, pieces, own, version };
+            TensorTransfer { transport, device, devices: &devices, pieces, own, version, dtype };
         shards.push(
             transfer
-                .run(needed)
+                .run(needed_of(index), buffer)
                 .map_err(|error| error.context(format!("tensor `{}`", tensor.name)))?,
         );
     }
-    let received =
-        moves.iter().filter(|piece| piece.to == device_id).map(ShardTransfer::bytes).sum();
+    let received = moves
+        .iter()
+        .filter(|piece| piece.to == device_id)
+        .map(|piece| piece.bytes_in(device.storage_dtype(), architecture))
+        .sum();
     Ok((to.rank_of(device_id).map(|_| Weights::new(Arc::clone(architecture), shards)), received))
 }
 
@@ -65,6 +77,8 @@ struct TensorTransfer<'a> {
     pieces: &'a [ShardTransfer],
     own: Option<&'a Shard>,
     version: u64,
+    /// The dtype of the working weights, which are what is sent.
+    dtype: DType,
 }
 
 /// The length of an encoded [`Trailer`].
@@ -104,7 +118,8 @@ fn message_checksum(words: &[f32]) -> u32 {
 }
 
 impl TensorTransfer<'_> {
-    fn run(&self, needed: Option<Region>) -> Result<Option<Shard>> {
+    /// This device's shard of the region `needed`, in `buffer` if one is given.
+    fn run(&self, needed: Option<Region>, buffer: Option<Buffer>) -> Result<Option<Shard>> {
         let device_id = self.transport.device();
         let outgoing =
             || self.pieces.iter().filter(|piece| piece.from == device_id && piece.to != device_id);
@@ -113,13 +128,13 @@ impl TensorTransfer<'_> {
             let next = |piece: &ShardTransfer| {
                 self.verify(piece, arrived.next().expect("every incoming piece was exchanged"))
             };
-            return needed.map(|needed| self.assemble(needed, next)).transpose();
+            return needed.map(|needed| self.assemble(needed, buffer, next)).transpose();
         }
         for piece in outgoing() {
             self.send(piece)?;
         }
         let next = |piece: &ShardTransfer| self.receive(piece);
-        let shard = needed.map(|needed| self.assemble(needed, next)).transpose()?;
+        let shard = needed.map(|needed| self.assemble(needed, buffer, next)).transpose()?;
         for piece in outgoing() {
             self.transport.receive(piece.to, RANKS_TAG)?;
         }
@@ -196,7 +211,10 @@ impl TensorTransfer<'_> {
             if piece.from == device_id {
                 outgoing.push((piece, self.device.dense(self.own(&piece.region)?.values())));
             } else if piece.to == device_id {
-                receives.push((rank(piece.from), self.device.scratch(piece.region.len())));
+                receives.push((
+                    rank(piece.from),
+                    self.device.scratch_of(piece.region.len(), self.dtype),
+                ));
             }
         }
         let sends = Vec::from_iter(outgoing.iter().map(|(piece, values)| (rank(piece.to), values)));
@@ -228,6 +246,7 @@ impl TensorTransfer<'_> {
     fn assemble(
         &self,
         needed: Region,
+        buffer: Option<Buffer>,
         mut next: impl FnMut(&ShardTransfer) -> Result<ReceivedPiece>,
     ) -> Result<Shard> {
         let device_id = self.transport.device();
@@ -236,7 +255,7 @@ impl TensorTransfer<'_> {
         if matches!(incoming[..], [only] if only.from == device_id) {
             return self.own(&needed);
         }
-        let mut values = self.device.scratch(needed.len());
+        let mut values = buffer.unwrap_or_else(|| self.device.scratch_of(needed.len(), self.dtype));
         let width = needed.cols.len();
         for piece in &incoming {
             let Region { rows, cols } = piece.region.within(&needed);

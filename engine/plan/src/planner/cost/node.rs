@@ -108,8 +108,9 @@ fn add_resident_memory(cost: &mut Cost, model: &ShardedModel, node: &PlacedNode)
     let mut moved: f64 = 0.0;
     for stage in 0..layout.pp {
         let split = |zero: u8| if layout.zero >= zero { model.zero_ranks(stage) } else { 1.0 };
-        let weights = model.weights(stage) * model.weight_bytes(stage);
         let trained = model.trained(stage);
+        let master = if trains { trained * value_bytes.master / split(1) } else { 0.0 };
+        let weights = model.weights(stage) * model.weight_bytes(stage) + master;
         let moments = trained * model.moment_share * value_bytes.optimizer / split(1);
         let training = moments + trained * value_bytes.gradient / split(2);
         cost.resident_bytes.push(if trains {
@@ -124,9 +125,8 @@ fn add_resident_memory(cost: &mut Cost, model: &ShardedModel, node: &PlacedNode)
         };
         cost.offloaded_bytes.push(offloaded);
         moved = moved.max(if trains { 2.0 * offloaded } else { offloaded });
-        let gathered =
-            if layout.zero == 3 { value_bytes.weight + value_bytes.bf16_copy } else { 0.0 }
-                + if layout.zero >= 2 && trains { value_bytes.gradient } else { 0.0 };
+        let gathered = if layout.zero == 3 { value_bytes.weight } else { 0.0 }
+            + if layout.zero >= 2 && trains { value_bytes.gradient } else { 0.0 };
         let slack = if model.hardware.shared.is_some() { BUFFER_SLACK } else { 1.0 };
         let briefly = model.dequantized_bytes() + model.expert_bytes();
         for bytes in [&mut cost.working_bytes[stage], &mut cost.least_bytes[stage]] {

@@ -1,8 +1,8 @@
 //! The seconds and bytes of one pass through one stage of a model.
 
-use rollgraph_numerics::DType;
 use rollgraph_shape::{
-    Architecture, Footprint, Head, LayerCost, Layout, Rank, Region, Tokens, Unit, even_share,
+    Architecture, Footprint, Head, LayerCost, Layout, MergedSize, Rank, Region, Tokens, Unit,
+    even_share,
 };
 
 use crate::planner::hardware::{Hardware, Link, interpolate};
@@ -47,6 +47,8 @@ pub(crate) struct ShardedModel<'a> {
     input_weights: f64,
     head_weights: f64,
     pub(crate) footprint: Footprint,
+    /// The size of the merged weights that it samples with.
+    pub(crate) merged: MergedSize,
     /// Of the layers, the input and the head, the share that is not frozen.
     trained_shares: [f64; 3],
     /// Of the same, the share that is packed in fewer than 32 bits.
@@ -108,7 +110,11 @@ impl<'a> ShardedModel<'a> {
             layer: architecture.layer_cost(layout),
             input_weights: architecture.unit_weights(Unit::Input, layout) as f64,
             head_weights: head.tp_region(layout.tp, 0).len() as f64,
-            footprint: Footprint::new(architecture, layout),
+            footprint: Footprint::stored_in(hardware.storage_dtype(), architecture, layout),
+            merged: match hardware.shared {
+                Some(_) => MergedSize::default(),
+                None => MergedSize::new(hardware.storage_dtype(), architecture, layout),
+            },
             trained_shares: [0, 1, 2].map(|unit| trained[unit] / all[unit]),
             packed_shares: [0, 1, 2].map(|unit| packed[unit] / all[unit]),
             packed_bytes: [0, 1, 2].map(|unit| packed_bytes[unit] / all[unit]),
@@ -134,17 +140,15 @@ impl<'a> ShardedModel<'a> {
         self.of_stage(stage).iter().sum()
     }
 
-    /// The bytes that a rank of `stage` holds per parameter, with the bf16 copies of GEMM operands.
-    /// Under ZeRO 3 it keeps only its shard, and no copies.
+    /// The bytes of working weights that a rank of `stage` holds per parameter. Under ZeRO 3 it keeps
+    /// only its shard.
     pub(crate) fn weight_bytes(&self, stage: usize) -> f64 {
-        let value_bytes = self.hardware.value_bytes();
-        if self.layout.zero == 3 {
-            return self.stored_bytes(stage) / self.zero_ranks(stage);
-        }
-        let head = if self.is_last(stage) { self.head_weights } else { 0.0 };
-        let [in_layers, _, in_head] = self.packed_shares.map(|share| 1.0 - share);
-        let multiplied = self.layers(stage) * self.layer.weights * in_layers + head * in_head;
-        self.stored_bytes(stage) + value_bytes.bf16_copy * multiplied / self.weights(stage)
+        self.stored_bytes(stage) / if self.layout.zero == 3 { self.zero_ranks(stage) } else { 1.0 }
+    }
+
+    /// The size of a logit or of a cached key's value, as a share of an f32's.
+    pub(crate) fn stored_share(&self) -> f64 {
+        self.hardware.storage_dtype().bytes(1) as f64 / self.hardware.value_bytes().activation
     }
 
     /// The mean bytes in which a parameter of `stage` is stored, gathered and offloaded.
@@ -158,7 +162,7 @@ impl<'a> ShardedModel<'a> {
 
     /// The bytes of the copy that a GPU dequantises for a GEMM. A CPU makes none.
     pub(crate) fn dequantized_bytes(&self) -> f64 {
-        let dtype = if self.hardware.gpu.bf16 { DType::Bf16 } else { DType::F32 };
+        let dtype = self.hardware.storage_dtype();
         match self.hardware.shared {
             Some(_) => 0.0,
             None => self.architecture.dequantized_bytes(self.layout, dtype) as f64,
@@ -228,7 +232,7 @@ impl<'a> ShardedModel<'a> {
     pub(crate) fn expert_bytes(&self) -> f64 {
         let is_cpu = self.hardware.shared.is_some();
         let defaults = if is_cpu { DeviceDefaults::CPU } else { DeviceDefaults::GPU };
-        let dtype = if !is_cpu && self.hardware.gpu.bf16 { DType::Bf16 } else { DType::F32 };
+        let dtype = self.hardware.storage_dtype();
         self.architecture.expert_round_bytes(self.layout, defaults.micro_batch_tokens, dtype) as f64
     }
 
@@ -278,11 +282,12 @@ impl<'a> ShardedModel<'a> {
         }
     }
 
-    /// The logits that `stage` holds at once for `outputs`: all if it `keeps` them for a backward
+    /// The size in f32 values of the logits that `stage` holds at once for `outputs`: all if it `keeps` them for a backward
     /// pass, else one chunk.
     pub(crate) fn logits_held(&self, stage: usize, outputs: f64, keeps: bool) -> f64 {
         let all = if self.is_last(stage) { outputs * self.logit_width() } else { 0.0 };
-        if keeps { all } else { all.min(self.hardware.logits_at_once() as f64) }
+        self.stored_share()
+            * if keeps { all } else { all.min(self.hardware.logits_at_once() as f64) }
     }
 
     /// Seconds for gathering a batch's activations and logits from the activation cache.

@@ -32,7 +32,7 @@ impl ReplicaCost<'_> {
         let before = self.cost.clone();
         let limits = SamplerLimits { batch_tokens: self.load.micro_batch_tokens, max_replies };
         let derived = |budget_bytes| {
-            SamplerBudget::new(model.architecture, model.layout, limits, budget_bytes)
+            SamplerBudget::new(model.architecture, model.footprint, limits, budget_bytes)
         };
         let budget_in = |budget_bytes: usize| {
             let budget = derived(budget_bytes);
@@ -40,6 +40,9 @@ impl ReplicaCost<'_> {
             SamplerBudget { kv_cache_bytes, ..budget }
         };
         let budget = budget_in(self.resources.memory_budget_bytes);
+        let merged_bytes = model.merged.within(budget.kv_cache_bytes);
+        let budget =
+            SamplerBudget { kv_cache_bytes: budget.kv_cache_bytes - merged_bytes, ..budget };
         let fullest = self.decode(prompts, max_replies, budget);
         let share = budget.kv_cache_bytes as f64 / fullest.cache_bytes;
         // The cache fills up, and preemption then leaves about this many responses in progress.
@@ -48,12 +51,14 @@ impl ReplicaCost<'_> {
             self.decode(prompts, (share * fullest.responses) as usize, budget);
             self.cost.working_bytes = full.working_bytes;
         }
+        self.cost.working_bytes.iter_mut().for_each(|bytes| *bytes += merged_bytes as f64);
         self.cost.cache_bytes = fullest.cache_bytes.min(budget.kv_cache_bytes as f64);
 
         let unlimited = NodeResources::UNLIMITED.memory_budget_bytes;
         let pass_bytes = (unlimited - derived(unlimited).kv_cache_bytes) as f64;
         let prefill_bytes = 4.0 * forward_bytes(model.footprint, limits.batch_tokens) as f64;
-        self.cost.unconstrained_bytes = prefill_bytes.max(fullest.cache_bytes + pass_bytes);
+        self.cost.unconstrained_bytes =
+            prefill_bytes.max(fullest.cache_bytes + pass_bytes + 2.0 * merged_bytes as f64);
 
         let sample = longest_sample(self.rows, prompts);
         let smallest = budget_in(0);
@@ -71,7 +76,7 @@ impl ReplicaCost<'_> {
             fullest.cache_bytes.min(sequence_bytes.max(smallest.kv_cache_bytes) as f64);
         let values = cache_bytes / model.hardware.value_bytes().activation
             + PASS_LAYERS * smallest.batch_tokens as f64 * model.saved_width()
-            + fullest.responses * model.architecture.vocab as f64;
+            + fullest.responses * model.architecture.vocab as f64 * model.stored_share();
         self.stages().for_each(|stage| self.need_at_least(stage, values));
     }
 
@@ -180,13 +185,13 @@ impl ReplicaCost<'_> {
                 self.cost.traffic_bytes +=
                     repeats * slots * model.weights(stage) * model.hardware.value_bytes().weight;
                 let logits = if stage + 1 == stages {
-                    slot.outputs * model.architecture.vocab as f64
+                    slot.outputs * model.architecture.vocab as f64 * model.stored_share()
                 } else {
                     0.0
                 };
                 self.need(
                     stage,
-                    cache * model.attention_widths().1 * model.layers(stage)
+                    cache * model.attention_widths().1 * model.layers(stage) * model.stored_share()
                         + cached / model.hardware.value_bytes().activation
                         + PASS_LAYERS * slot.rows * model.saved_width()
                         + logits,

@@ -137,7 +137,8 @@ impl Planner {
                 resources.memory_budget_bytes = memory_budget(copy);
             }
             let reused = self.task_costs(task, resources);
-            let footprint = Footprint::new(
+            let footprint = Footprint::stored_in(
+                self.hardware.storage_dtype(),
                 &self.plan.copies[copy].architecture,
                 self.plan.nodes[node].device_mesh.layout,
             );

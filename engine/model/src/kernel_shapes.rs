@@ -1,0 +1,53 @@
+//! The shapes at which a rank's part of a model calls the kernels.
+
+use rollgraph_device::KernelShape;
+use rollgraph_shape::{Architecture, Op, Sharding, TensorId, Unit};
+
+use crate::mesh::Mesh;
+
+/// The shapes of this rank's ops and of the head, some of them many times.
+pub(crate) fn kernel_shapes(mesh: &Mesh, architecture: &Architecture) -> Vec<KernelShape> {
+    let region =
+        |id: &TensorId| architecture.tensors()[*id].tp_region(mesh.layout.tp, mesh.rank.tp);
+    let linear = |weights: &[TensorId]| KernelShape::Linear {
+        inputs: region(&weights[0]).cols.len(),
+        outputs: weights.iter().map(|weight| region(weight).rows.len()).collect(),
+    };
+    let mut shapes = Vec::new();
+    let units =
+        architecture.layers_of(mesh.layout, mesh.rank).map(Unit::Layer).chain([Unit::Output]);
+    for node in units.flat_map(|unit| architecture.block(unit).nodes()) {
+        match &node.op {
+            Op::Norm { weight, norm } => {
+                shapes.push(KernelShape::Norm { width: region(weight).len(), kind: norm.kind });
+            }
+            Op::ColumnParallel { weights } => shapes.push(linear(weights)),
+            Op::RowParallel { weight } => shapes.push(linear(&[*weight])),
+            Op::DownProj { activation, weight } => {
+                let width = region(weight).cols.len();
+                shapes.extend([
+                    KernelShape::Activation { width, function: *activation },
+                    linear(&[*weight]),
+                ]);
+            }
+            Op::Attention(attention) => {
+                shapes.push(KernelShape::Attention(
+                    attention.local_heads(mesh.layout.tp, mesh.rank.tp),
+                ));
+            }
+            Op::Experts(experts) => shapes.extend([experts.gate, experts.down].map(|id| {
+                let tensor = &architecture.tensors()[id];
+                let Sharding::Experts(count) = tensor.sharding else {
+                    unreachable!("the ranks divide a layer's experts")
+                };
+                KernelShape::Experts { inputs: tensor.cols, outputs: tensor.rows / count }
+            })),
+            _ => {}
+        }
+    }
+    if mesh.is_last_stage() && !architecture.has_scalars() {
+        let widths = [region(&architecture.head_weight()).rows.len(), architecture.vocab];
+        shapes.extend(widths.map(|width| KernelShape::Logits { width }));
+    }
+    shapes
+}
