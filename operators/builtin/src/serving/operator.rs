@@ -12,7 +12,6 @@ use rollgraph_graph::Key;
 use rollgraph_model::{Decoder, Sampling};
 use rollgraph_pretrained::Tokenizer;
 use rollgraph_runtime::{Context, Operator, Registry};
-use rollgraph_shape::Footprint;
 
 use super::requests::{Order, Requests, filters};
 use crate::sampling::{self, GroupId, RunningRollouts};
@@ -100,7 +99,7 @@ impl Serve {
         let architecture = context.weights()?.architecture();
         let mut decoder = Decoder::new(mesh, architecture, self.sampling);
         sampling::fit_to_memory(&mut decoder, context)?;
-        let bytes_of = |tokens| Footprint::new(architecture, mesh.layout).cache_bytes(tokens);
+        let bytes_of = |tokens| mesh.footprint(architecture).cache_bytes(tokens);
         decoder.set_prefix_cache_bytes(match context.args().integer("prefix_cache_tokens")? {
             0 if mesh.device.is_host() => bytes_of(PREFIX_CACHE_TOKENS_ON_CPUS),
             0 => usize::MAX,
