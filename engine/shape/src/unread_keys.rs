@@ -38,6 +38,7 @@ const KEYS: &[&str] = &[
     "hidden_size_per_layer_input",
     "kv_lora_rank",
     "layer_types",
+    "lm_head_bias",
     "logit_scale",
     "mlp_bias",
     "no_rope_layers",

@@ -71,6 +71,7 @@ fn llama_options(config: Config) -> Result<Options> {
 }
 
 pub(super) fn mistral(config: Config, head: Head) -> Result<Architecture> {
+    config.ignore(&["use_sliding_window"]);
     let options = Options {
         default_kv_heads: Some(8),
         default_positions: 131_072,
