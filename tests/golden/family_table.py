@@ -110,6 +110,12 @@ LARGE_GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "use_bidirectional_attention": "vision",
 }
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 11,
+}
 GEMMA4_VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -173,6 +179,7 @@ FAMILIES: dict[str, Family] = {
         damped=("norm.weight", "q_proj.weight", "k_proj.weight"),
     ),
     "gemma4": Family("gemma4_text", SMALL_GEMMA4, damped=QK_NORMS),
+    "gemma4_moe": Family("gemma4_text", SMALL_GEMMA4 | GEMMA4_EXPERTS, EP, damped=QK_NORMS),
     "gemma4_vision": Family(
         "gemma4", LARGE_GEMMA4, outer={"vision_config": GEMMA4_VISION}, damped=QK_NORMS
     ),

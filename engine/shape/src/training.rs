@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rollgraph_numerics::{MOMENT_BLOCK, MOMENT_BLOCK_WORDS};
 
 use crate::architecture::Architecture;
+use crate::multimodal::LANGUAGE_MODEL;
 use crate::region::Region;
 use crate::tensors::{
     Adapter, Lora, Published, Sharding, Stack, Stacking, Stored, StoredForm, Tensor, TensorId,
@@ -44,7 +45,9 @@ impl Architecture {
         let (adapted, plain): (Vec<&Stored>, Vec<_>) =
             self.linear_modules().partition(|own| self.is_adapted(own) && own.form.stack.is_none());
         let names = adapted.into_iter().map(|own| {
-            let is_ambiguous = plain.iter().any(|other| other.is_named(own.short_name()));
+            // A multimodal checkpoint's other towers have modules of the same names.
+            let is_ambiguous = own.name.starts_with(LANGUAGE_MODEL)
+                || plain.iter().any(|other| other.is_named(own.short_name()));
             if is_ambiguous { own.module() } else { own.short_name() }
         });
         names.collect()

@@ -1,4 +1,5 @@
-//! The calls that cut values into columns and join them, on one rank or among the TP ranks.
+//! The calls that cut values into columns and join them, on one rank or among the TP ranks, and the
+//! modules of other widths than the usual ones, which need that.
 
 use super::{BlockBuilder, Linear, Part, Storage};
 use crate::block::{ValueId, ValueSpec};
@@ -54,6 +55,13 @@ impl BlockBuilder<'_> {
     ) -> ValueId {
         assert!(self.whole_width(x).is_multiple_of(width), "a row has whole runs");
         self.norm_of(x, name, norm, Part::whole(width, Sharding::Replicated))
+    }
+
+    /// The RMSNorm of each row of `x`, whose weight is the tensor `name` and not a module's.
+    pub(crate) fn norm_by(&mut self, x: ValueId, name: &str, norm: Norm) -> ValueId {
+        let part = Part::whole(self.whole_width(x), Sharding::Replicated);
+        let [weight] = self.store(name, TensorKind::Norm(norm.kind), [part], Storage::Vector);
+        self.same_shape(Op::Norm { weight, norm }, &[x])
     }
 
     /// The norm of each row of queries or keys `x`, over all heads of all TP ranks.

@@ -7,7 +7,7 @@ mod layers;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rollgraph_error::Result;
-use rollgraph_numerics::{Activation, NormKind};
+use rollgraph_numerics::{Activation, Glu, NormKind};
 
 use self::layers::{Layer, layers};
 use super::keys::TANH_GELU;
@@ -16,6 +16,7 @@ use crate::architecture::Architecture;
 use crate::block::ValueId;
 use crate::builder::{BlockBuilder, Linear, Mlp, ModelBuilder, Sizes};
 use crate::config::Config;
+use crate::experts::{ExpertNames, Moe};
 use crate::head::Head;
 use crate::op::Norm;
 
@@ -29,6 +30,8 @@ struct Gemma4 {
     doubles_mlps: bool,
     /// The width of a layer's own embedding, or 0.
     per_layer: usize,
+    /// The experts that each layer has beside its MLP.
+    moe: Option<Moe>,
 }
 
 /// Keys and values that are whole on every TP rank, by the layer that made them.
@@ -38,8 +41,6 @@ pub(super) fn gemma4(config: Config, head: Head) -> Result<Architecture> {
     config.require("hidden_activation", TANH_GELU)?;
     // Attention among an image's tokens leaves text causal.
     config.require("use_bidirectional_attention", &["vision"])?;
-    config.refuse_if_set(&["enable_moe_block"])?;
-    config.ignore(&["num_experts", "top_k_experts", "moe_intermediate_size"]);
     let sizes = Sizes {
         vocab: config.size_or("vocab_size", 262_144)?,
         hidden: config.size_or("hidden_size", 2304)?,
@@ -54,6 +55,7 @@ pub(super) fn gemma4(config: Config, head: Head) -> Result<Architecture> {
         mlp: gelu_mlp(config.size_or("intermediate_size", 9216)?),
         doubles_mlps: config.flag("use_double_wide_mlp", false)?,
         per_layer: per_layer_width(config, sizes.vocab)?,
+        moe: moe(config)?,
     };
     let logit_soft_cap = config.soft_cap("final_logit_softcapping", None)?;
 
@@ -67,6 +69,20 @@ pub(super) fn gemma4(config: Config, head: Head) -> Result<Architecture> {
 
 fn gelu_mlp(width: usize) -> Mlp {
     Mlp { width, activation: Activation::GeluTanh, linear: Linear::new(false) }
+}
+
+fn moe(config: Config) -> Result<Option<Moe>> {
+    if !config.flag("enable_moe_block", false)? {
+        config.ignore(&["num_experts", "top_k_experts", "moe_intermediate_size"]);
+        return Ok(None);
+    }
+    let experts = config.size("num_experts")?;
+    let top_k = config.size("top_k_experts")?;
+    if top_k > experts {
+        return Err(config.malformed("top_k_experts", "at most `num_experts`"));
+    }
+    let moe = config.moe(config.size("moe_intermediate_size")?, [experts, top_k])?;
+    Ok(Some(Moe { top_k, glu: Glu::Plain(Activation::GeluTanh), ..moe }))
 }
 
 fn per_layer_width(config: Config, vocab: usize) -> Result<usize> {
@@ -105,7 +121,12 @@ impl Gemma4 {
         let is_wide = self.doubles_mlps && self.layers[layer].attention.kv_source.is_some();
         let mlp = if is_wide { gelu_mlp(2 * self.mlp.width) } else { self.mlp };
         let h = b.norm(x, "pre_feedforward_layernorm", norm);
-        let h = b.gated_mlp(h, MLP, mlp);
+        let mut h = b.gated_mlp(h, MLP, mlp);
+        if let Some(moe) = self.moe {
+            let dense = b.norm(h, "post_feedforward_layernorm_1", norm);
+            let sparse = self.experts(b, x, moe);
+            h = b.add(dense, sparse);
+        }
         let h = b.norm(h, "post_feedforward_layernorm", norm);
         let mut x = b.add(x, h);
 
@@ -204,6 +225,16 @@ impl Gemma4 {
         let q = b.rope(q, rope);
         let h = b.attention([q, k, v], *attention);
         b.o_proj(h, "self_attn.o_proj", linear)
+    }
+
+    fn experts(&self, b: &mut BlockBuilder, x: ValueId, moe: Moe) -> ValueId {
+        let h = b.norm_by(x, "router.scale", self.norm);
+        let h = b.scale(h, (self.hidden as f32).sqrt().recip());
+        let routing = b.router(h, "router.proj", moe);
+        let h = b.norm(x, "pre_feedforward_layernorm_2", self.norm);
+        let h = b.experts(h, routing, "experts", ExpertNames::Fused, moe);
+        b.scale_experts(h, "router.per_expert_scale");
+        b.norm(h, "post_feedforward_layernorm_2", self.norm)
     }
 
     /// The layers before `layer` whose keys and values it, or a later layer, reads.
