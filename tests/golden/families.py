@@ -166,6 +166,11 @@ def worst_error(found: Tensors, due: Tensors) -> tuple[float, str]:
     return max((float(error.nan_to_num(torch.inf)), key) for key, error in errors.items())
 
 
+def gradients_of(model: Any) -> Tensors:
+    parameters = model.named_parameters()
+    return {key: own.grad.float() for key, own in parameters if own.grad is not None}
+
+
 def compare(
     what: str,
     run: Path,
@@ -290,10 +295,14 @@ def check_gpus(case: Case) -> Checks:
         return
     yield case.agrees(case.grpo("gpus", TP_AND_PP, gpus=True), f"CUDA, {TP_AND_PP[1]}")
     run = case.grpo("bf16", (1, "dp = 1"), "--steps 1 --precision bf16", gpus=True)
-    actor = case.load(case.model)
-    due = replay(actor, None, read_groups(run, 1))
-    # These weights are ten times a real model's, and so is what rounding does.
-    yield compare("CUDA, bf16", run, 1, due, actor, case.load(run / "model"), (0.5, 0.25))
+    # What rounding does differs greatly between these models, so transformers' own error in bf16
+    # sets the limits.
+    actor, rounded = case.load(case.model), case.load(case.model).bfloat16()
+    due, coarse = (replay(model, None, read_groups(run, 1)) for model in [actor, rounded])
+    gap = float((torch.cat(coarse) - torch.cat(due)).abs().max())
+    error, _ = worst_error(gradients_of(rounded), gradients_of(actor))
+    what = f"CUDA, bf16, where transformers in bf16 is {gap:.1e} and {error:.1e} off"
+    yield compare(what, run, 1, due, actor, case.load(run / "model"), (2 * gap, 2 * error))
 
 
 CHECKS: dict[str, Callable[[Case], Checks]] = {
