@@ -52,3 +52,17 @@ fn products_with_an_odd_vocabulary_agree_with_the_cpu() {
         assert_close(&products(&*gpu(Precision::Bf16)), &due, &format!("{rows} rows"));
     }
 }
+
+#[test]
+fn a_row_that_is_scattered_to_many_times_gets_them_all() {
+    // Row 1 gets 150 rows, which take three rounds of bands, row 0 nine and row 2 one.
+    let target = |row: usize| Some(if row % 17 == 0 && row < 150 { 0 } else { 1 + row / 159 });
+    let rows = Vec::from_iter((0..160).map(target).chain([None]));
+    let sums = |device: &dyn Device| {
+        let from = device.upload(&Vec::from_iter((0..161 * 3_u16).map(f32::from)));
+        let mut to = device.upload(&[0.5; 4 * 3]);
+        device.scatter_add(from.matrix(3), &rows, &mut to);
+        device.read(to.view()).unwrap().into_owned()
+    };
+    assert_eq!(sums(&*gpu(Precision::F32)), sums(&Cpu::portable(Precision::F32)));
+}

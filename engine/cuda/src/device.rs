@@ -217,34 +217,7 @@ impl Device for Gpu {
     }
 
     fn scatter_add(&self, from: View, rows: &[Option<usize>], to: &mut Buffer) {
-        let stream = &self.stream;
-        let cols = from.cols();
-        let to_rows = to.matrix(from.cols()).rows();
-        assert!(rows.len() == from.rows() && rows.iter().all(|row| *row < Some(to_rows)));
-        let mut moves =
-            Vec::from_iter(rows.iter().enumerate().filter_map(|(from, to)| Some(((*to)?, from))));
-        moves.sort_unstable();
-        let mut targets = Vec::new();
-        let mut end = 0;
-        for same in moves.chunk_by(|a, b| a.0 == b.0) {
-            end += same.len();
-            targets.push(words![same[0].0, end - same.len(), end]);
-        }
-        let rows_moved = targets.iter().map(|[_, first, end]| (end - first) as usize + 2);
-        let cost = Cost::bytes(4 * cols * rows_moved.clone().sum::<usize>()).blocks(rows_moved);
-        let grid = Grid::rows(targets.len(), cols).costing(cost);
-        let targets = stream.table(targets.concat());
-        let sources = stream.table(moves.iter().map(|(_, from)| *from as u64));
-        let arguments = words![
-            stream.values_mut(to),
-            stream.values(from),
-            targets,
-            sources,
-            cols,
-            from.stride()
-        ];
-        // SAFETY: both have the rows that the tables name.
-        unsafe { stream.launch(c"scatter_rows", grid, &arguments) };
+        self.launch_scatter(from, rows, to);
     }
 
     fn checksum(&self, values: &Buffer) -> Result<u32> {

@@ -27,6 +27,7 @@ mod quantized;
 
 mod recurrence;
 mod rescaling;
+mod scatter;
 mod source;
 mod startup_check;
 mod stream;

@@ -137,7 +137,7 @@ pub trait Device:
     fn gather(&self, from: View, rows: &[Option<usize>]) -> Buffer;
     /// Rows of several matrices of one width, each given as a matrix and a row of it.
     fn gather_across(&self, from: &[View], rows: &[(usize, usize)]) -> Buffer;
-    /// Adds each row of `from`, in order, to its row of `to`, if it has one.
+    /// Adds each row of `from`, in a fixed order, to its row of `to`, if it has one.
     fn scatter_add(&self, from: View, rows: &[Option<usize>], to: &mut Buffer);
     /// A checksum of the values' bits, the same on every device of this kind.
     fn checksum(&self, values: &Buffer) -> Result<u32>;

@@ -8,9 +8,9 @@ use rollgraph_device::{Buffer, Pages};
 use rollgraph_error::Result;
 use rollgraph_shape::{Block, Node, Op, ValueId};
 
-use crate::fusion::FusedNode;
+use crate::fusion::{FusedNode, ResidualGemm};
 use crate::gradients::UnitGradients;
-use crate::ops::{OpContext, SharedBuffer, into_owned};
+use crate::ops::{OpContext, SharedBuffer, into_f32, into_owned};
 
 /// What a forward pass of a block saves for the backward pass.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -101,13 +101,26 @@ impl BlockRunner<'_> {
         let Activations(mut values) = Activations::none(self.block);
         values[Block::INPUT] = input;
         let mut normalized = None;
-        for (index, node) in nodes.iter().enumerate() {
+        let mut remaining = nodes.iter().enumerate();
+        while let Some((index, node)) = remaining.next() {
             let read = |id: &ValueId| values[*id].clone().expect("an earlier node made the value");
-            let inputs = node.inputs.iter().map(read).collect();
+            let inputs = Vec::from_iter(node.inputs.iter().map(read));
             for id in node.inputs.iter().copied() {
                 if self.block.is_last_read(id, index) && !is_saved(id) {
                     values[id] = None;
                 }
+            }
+            if let Some(gemm) = ResidualGemm::at(&self.ops, self.block, index) {
+                let device = self.ops.mesh.device;
+                let id = gemm.residual;
+                let is_spent = self.block.is_last_read(id, index + 1) && !is_saved(id);
+                let residual = if is_spent { values[id].take() } else { values[id].clone() };
+                let residual = residual.expect("an earlier node made the value");
+                let mut sum = into_f32(device, into_owned(device, residual));
+                gemm.forward(&inputs[0], &mut sum);
+                values[gemm.sum] = Some(Arc::new(sum));
+                remaining.next();
+                continue;
             }
             let outputs = match FusedNode::at(&self.ops, self.block, index) {
                 Some(fused) => fused.forward(inputs, &mut normalized)?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rollgraph_device::{Activation, Buffer, FusedKernels, PACKED_PARTS_MAX, PackedPart, Rotary};
 use rollgraph_error::Result;
-use rollgraph_shape::{Block, Node, Norm, Op, TensorId};
+use rollgraph_shape::{Block, Node, Norm, Op, TensorId, ValueId};
 
 use crate::gradients::UnitGradients;
 use crate::linear::Linear;
@@ -96,6 +96,55 @@ fn ropes_after(block: &Block, index: usize) -> &[Node] {
             && block.is_last_read(rope.inputs[0], *at)
     };
     &later[..(index + 1..).zip(later).take_while(applies).count()]
+}
+
+/// A row-parallel module and the residual connection after it, as one GEMM that adds to the residual
+/// stream. The backward pass takes the two nodes as usual.
+pub(crate) struct ResidualGemm<'a> {
+    kernels: &'a dyn FusedKernels,
+    module: Linear<'a>,
+    /// The function that makes the module's input from packed up and gate values, and their width.
+    activation: Option<(Activation, usize)>,
+    /// The value that the module's output is added to.
+    pub(crate) residual: ValueId,
+    pub(crate) sum: ValueId,
+}
+
+impl<'a> ResidualGemm<'a> {
+    /// The nodes at `index` and after it, if they are such a pair.
+    pub(crate) fn at(ops: &'a OpContext<'a>, block: &Block, index: usize) -> Option<Self> {
+        // The TP ranks must add up their outputs first.
+        let is_allowed =
+            |kernels: &&dyn FusedKernels| ops.mesh.layout.tp == 1 && !kernels.is_batch_invariant();
+        let kernels = ops.mesh.device.fused().filter(is_allowed)?;
+        let [node, next @ Node { op: Op::Add, .. }, ..] = &block.nodes()[index..] else {
+            return None;
+        };
+        let (weight, activation) = match (&node.op, Role::of(ops, block, index)) {
+            (Op::RowParallel { weight }, _) => (*weight, None),
+            (_, Some(Role::DownProj { activation, weight })) => {
+                (weight, Some((activation, ops.weights.values(weight).cols())))
+            }
+            _ => return None,
+        };
+        let output = node.outputs[0];
+        let residual = next.inputs.iter().copied().find(|input| *input != output)?;
+        let module = ops.linear(weight);
+        let is_only_added = next.inputs.contains(&output) && block.is_last_read(output, index + 1);
+        (is_only_added && module.is_one_gemm()).then_some(Self {
+            kernels,
+            module,
+            activation,
+            residual,
+            sum: next.outputs[0],
+        })
+    }
+
+    /// Adds the module's output for the node's first input `x` to the f32 `residual`.
+    pub(crate) fn forward(&self, x: &Buffer, residual: &mut Buffer) {
+        let activated = self.activation.map(|(f, width)| self.kernels.activate_packed(f, x, width));
+        self.module.add_forward(self.kernels, activated.as_ref().unwrap_or(x), residual);
+    }
 }
 
 impl<'a> FusedNode<'a> {

@@ -125,6 +125,18 @@ impl<'a> Linear<'a> {
         y
     }
 
+    /// Whether the module is one GEMM, with no bias and no adapter to add.
+    pub(crate) fn is_one_gemm(self) -> bool {
+        self.weights.tensor(self.id).bias.is_none() && self.lora().is_none()
+    }
+
+    /// Adds the output for `x` to `y`, for a module that [is one GEMM](Self::is_one_gemm).
+    pub(crate) fn add_forward(self, fused: &dyn FusedKernels, x: &Buffer, y: &mut Buffer) {
+        let width = self.outputs();
+        let y = Columns { matrix: y, width, cols: 0..width };
+        fused.packed_linear(self.input(x).view(), &[self.weight], y, true);
+    }
+
     /// The backward pass of [`forward_packed`](Self::forward_packed): adds to the gradients of the
     /// weights and the adapters, and returns the gradient of the input `x`.
     pub(crate) fn backward_packed(
