@@ -136,6 +136,19 @@ fn four_gpus_train_as_one_cpu_does_each_in_a_process_of_its_own() {
 }
 
 #[test]
+fn overlapped_collectives_give_the_same_step_if_they_run_as_late_as_they_may() {
+    let run = Run::new("grpo");
+    for zero in 0..4 {
+        let placement = format!("default = {{ group = 'all', zero = {zero} }}");
+        run.write("placement.toml", format!("[groups]\nall = [0, 1]\n[nodes]\n{placement}\n"));
+        // With several micro-batches, only the last one's backward pass may start a reduction.
+        let flags = "--devices cuda:0-1 --placement placement.toml --set micro_batch_tokens=16";
+        Watched::start(one_step(&run, flags).env("STAND_IN_LATE_SECOND_STREAM", "1")).exits(0);
+        assert_agrees_with_one_cpu(&run, &placement);
+    }
+}
+
+#[test]
 fn each_process_of_a_launcher_starts_the_ranks_for_its_own_gpus() {
     let run = Run::new("grpo");
     let devices = ["--devices cuda:0-1", "--devices cuda:2-3"];

@@ -2,6 +2,7 @@
 
 mod commands;
 pub(crate) mod dry_run;
+mod estimates;
 mod fitting;
 mod fuzz;
 mod model;

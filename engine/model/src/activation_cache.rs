@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use rollgraph_device::{Buffer, Device};
-use rollgraph_shape::{ACTIVATION_CACHE_SHARE, CACHED_LAYERS_ON_GPUS, Footprint, Kept, Tokens};
+use rollgraph_shape::{ACTIVATION_CACHE_SHARE, Footprint, Kept, Tokens};
 
 use crate::batch::{Batch, PrefixHash};
 use crate::block::Activations;
@@ -19,16 +19,12 @@ use crate::weights::Weights;
 /// [`Policy`](crate::Policy), and the update reads it through its [`Training`](crate::Training).
 ///
 /// As the cache outgrows its budget it frees the logits, then all but the input of one layer after
-/// another, and at last everything. On a GPU it keeps nearly all layers or nothing: recomputing the
-/// others takes as long as a forward pass, and the memory is worth more as larger micro-batches.
-/// Every rank of a replica frees the same at the same pass.
+/// another, and at last everything. Every rank of a replica frees the same at the same pass.
 pub struct ActivationCache {
     /// The identity of the weights that computed the activations.
     weights: u64,
     footprint: Footprint,
     budget_bytes: usize,
-    /// If fewer layers than this fit, nothing is kept.
-    layers_min: usize,
     /// The peak of the KV cache's bytes, which count against the budget.
     kv_cache_bytes: usize,
     tokens: Tokens,
@@ -54,12 +50,10 @@ impl ActivationCache {
     /// rank of a replica gives the same number.
     pub fn new(mesh: &Mesh, weights: &Weights, budget_bytes: usize) -> Self {
         let footprint = mesh.footprint(weights.architecture());
-        let share = if mesh.device.is_host() { 0.0 } else { CACHED_LAYERS_ON_GPUS };
         Self {
             weights: weights.identity(),
             footprint,
             budget_bytes,
-            layers_min: (footprint.all().layers as f64 * share).ceil() as usize,
             kv_cache_bytes: 0,
             tokens: Tokens::default(),
             passes: Passes::default(),
@@ -80,8 +74,7 @@ impl ActivationCache {
 
     fn kept(&self) -> Option<Kept> {
         let budget = self.budget_bytes.saturating_sub(self.kv_cache_bytes) as f64;
-        let kept = self.footprint.kept(self.tokens, (budget * ACTIVATION_CACHE_SHARE) as usize);
-        kept.filter(|kept| kept.layers >= self.layers_min)
+        self.footprint.kept(self.tokens, (budget * ACTIVATION_CACHE_SHARE) as usize)
     }
 
     /// Evicts enough to take a pass over `batch`, and returns what to save of that pass.

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use rollgraph_device::Buffer;
+use rollgraph_device::{Buffer, Collective};
 use rollgraph_error::Result;
 use rollgraph_shape::{Architecture, Region, Sharding, Tensor, TensorId, Unit};
 
+use crate::bucket::Bucket;
 use crate::mesh::Mesh;
 
 /// One rank's gradients by tensor, with none for tensors that are never trained. From ZeRO 2 on, a
@@ -20,6 +21,26 @@ pub(crate) struct Gradient {
     pub(crate) updated: Range<usize>,
     /// Whether the tensor is left out of training for now, so that `values` stay 0.
     pub(crate) frozen: bool,
+    /// The unit whose backward pass is the last to add to it, and so the bucket that it is in.
+    last_unit: Unit,
+    reduction: Reduction,
+    /// From ZeRO 2 on, a whole gradient that is being reduce-scattered, to be added to `values`.
+    scattered: Option<Buffer>,
+}
+
+/// How far a gradient is on its way to be summed over the replicas, before ZeRO 2.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reduction {
+    Accumulating,
+    /// The backward pass that is running is the last.
+    Due,
+    Started,
+}
+
+/// A model's units, in the order of a backward pass.
+fn units_backward(architecture: &Architecture) -> impl Iterator<Item = Unit> {
+    let layers = (0..architecture.layers()).rev().map(Unit::Layer);
+    [Unit::Output].into_iter().chain(layers).chain([Unit::Input])
 }
 
 impl Gradients {
@@ -31,21 +52,31 @@ impl Gradients {
                 1 => mesh.zero_parts(tensor, &region).swap_remove(mesh.replicas_of(tensor).rank()),
                 _ => 0..values.len(),
             };
-            Gradient { region, values, updated, frozen: false }
+            Gradient {
+                region,
+                values,
+                updated,
+                frozen: false,
+                last_unit: Unit::Input,
+                reduction: Reduction::Accumulating,
+                scattered: None,
+            }
         };
         let trained =
             |t: &Tensor| architecture.region(t, mesh.layout, mesh.rank).filter(|_| !t.frozen);
-        Self(
-            architecture
-                .tensors()
-                .iter()
-                .map(|tensor| Some(of(tensor, trained(tensor)?)))
-                .collect(),
-        )
+        let mut all = Vec::from_iter(
+            architecture.tensors().iter().map(|tensor| Some(of(tensor, trained(tensor)?))),
+        );
+        for unit in units_backward(architecture) {
+            for id in architecture.block(unit).tensors() {
+                all[*id].iter_mut().for_each(|gradient| gradient.last_unit = unit);
+            }
+        }
+        Self(all)
     }
 
     /// Calls `body` with the gradients of the FSDP `unit`, to add to. From ZeRO 2 on, they exist
-    /// unsharded only during the call, and every replica must make the same calls.
+    /// unsharded only until the next call, and every replica must make the same calls.
     pub(crate) fn with_unit<T>(
         &mut self,
         mesh: &Mesh,
@@ -62,39 +93,105 @@ impl Gradients {
             let Some(persistent) = persistent.filter(|persistent| !persistent.frozen) else {
                 continue;
             };
+            assert!(persistent.reduction != Reduction::Started, "an optimizer step is due");
             let full =
                 (mesh.layout.zero >= 2).then(|| mesh.device.cleared(persistent.region.len()));
             entries.push(UnitEntry { id, persistent, full });
         }
         let mut gradients = UnitGradients(entries);
         let result = body(&mut gradients)?;
-        for UnitEntry { id, persistent, full } in gradients.0 {
-            if let Some(mut full) = full {
-                let tensor = &architecture.tensors()[id];
-                let replicas = mesh.replicas_of(tensor);
-                let parts = mesh.zero_parts(tensor, &persistent.region);
-                mesh.device.reduce_scatter(replicas, &mut full, &parts)?;
-                mesh.device.add(&mut persistent.values, full.slice(parts[replicas.rank()].clone()));
-            }
+        let wholes = Vec::from_iter(gradients.0.into_iter().map(|entry| (entry.id, entry.full)));
+        // The last unit's reduce-scatter has had this one's backward pass in which to end.
+        self.add_scattered(mesh, architecture);
+        for (id, whole) in wholes {
+            self.0[id].as_mut().expect("an entry has a gradient").scattered = whole;
+        }
+        self.start_reduction(mesh, architecture, unit)?;
+        if mesh.device.is_host() {
+            self.add_scattered(mesh, architecture);
         }
         Ok(result)
+    }
+
+    /// Starts the collective on the gradients that the backward pass of `unit` has left ready for one.
+    fn start_reduction(
+        &mut self,
+        mesh: &Mesh,
+        architecture: &Architecture,
+        unit: Unit,
+    ) -> Result<()> {
+        let mut bucket = Bucket::default();
+        for (tensor, gradient) in architecture.tensors().iter().zip(&mut self.0) {
+            let Some(gradient) = gradient.as_mut().filter(|own| !own.frozen) else { continue };
+            let values = match &mut gradient.scattered {
+                Some(whole) => whole,
+                None if gradient.reduction == Reduction::Due && gradient.last_unit == unit => {
+                    gradient.reduction = Reduction::Started;
+                    &mut gradient.values
+                }
+                None => continue,
+            };
+            bucket.push(
+                mesh.replicas_of(tensor),
+                values,
+                mesh.zero_parts(tensor, &gradient.region),
+            );
+        }
+        let is_sharded = mesh.layout.zero > 0;
+        bucket.start(
+            mesh.device,
+            if is_sharded { Collective::ReduceScatter } else { Collective::AllReduce },
+        )
+    }
+
+    /// Adds this rank's part of each reduce-scattered gradient to its shard. A backward pass ends
+    /// with this.
+    pub(crate) fn add_scattered(&mut self, mesh: &Mesh, architecture: &Architecture) {
+        for (tensor, gradient) in architecture.tensors().iter().zip(&mut self.0) {
+            let Some(Gradient { region, values, scattered, .. }) = gradient else { continue };
+            if let Some(whole) = scattered.take() {
+                let own =
+                    mesh.zero_parts(tensor, region).swap_remove(mesh.replicas_of(tensor).rank());
+                mesh.device.add(values, whole.slice(own));
+            }
+        }
+    }
+
+    /// Says that the next backward pass is the last before an optimizer step. Before ZeRO 2, each
+    /// unit's gradients are then summed over the replicas while the pass goes on.
+    pub(crate) fn reduce_in_next_pass(&mut self, mesh: &Mesh) {
+        for gradient in self.0.iter_mut().flatten() {
+            if mesh.layout.zero < 2 && gradient.reduction == Reduction::Accumulating {
+                gradient.reduction = Reduction::Due;
+            }
+        }
+    }
+
+    /// Starts the sums over the replicas that no backward pass has started, in the order in which
+    /// one would have.
+    pub(crate) fn start_all_reductions(
+        &mut self,
+        mesh: &Mesh,
+        architecture: &Architecture,
+    ) -> Result<()> {
+        self.reduce_in_next_pass(mesh);
+        units_backward(architecture)
+            .try_for_each(|unit| self.start_reduction(mesh, architecture, unit))
     }
 
     /// Reduces the part of each gradient that this rank updates over all ranks, and returns the
     /// norm of the whole model's gradient.
     pub(crate) fn reduce(&mut self, mesh: &Mesh, architecture: &Architecture) -> Result<f64> {
+        self.add_scattered(mesh, architecture);
+        self.start_all_reductions(mesh, architecture)?;
+        self.0.iter_mut().flatten().for_each(|own| own.reduction = Reduction::Accumulating);
         let Mesh { device, layout, .. } = *mesh;
         let mut counted = Vec::new();
         for (tensor, gradient) in architecture.tensors().iter().zip(&mut self.0) {
-            let Some(Gradient { region, values, updated, frozen: false }) = gradient else {
+            let Some(Gradient { values, updated, frozen: false, .. }) = gradient else {
                 continue;
             };
             let replicas = mesh.replicas_of(tensor);
-            match layout.zero {
-                0 => device.all_reduce(replicas, values, updated.clone())?,
-                1 => device.reduce_scatter(replicas, values, &mesh.zero_parts(tensor, region))?,
-                _ => {}
-            }
             if tensor.sharding == Sharding::ReplicatedWithPartialGradient {
                 device.all_reduce(&mesh.tp, values, updated.clone())?;
             }

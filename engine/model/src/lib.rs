@@ -7,6 +7,7 @@ mod adamw;
 mod adapters;
 mod batch;
 mod block;
+mod bucket;
 mod columns;
 mod decoder;
 mod expert_files;

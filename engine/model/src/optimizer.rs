@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 
-use rollgraph_device::{Buffer, Device, MomentRegion, SliceMut};
+use rollgraph_device::{Buffer, Collective, Device, MomentRegion, SliceMut};
 use rollgraph_error::Result;
 use rollgraph_shape::{Architecture, Region, Tensor, TensorKind, Unit};
 
+use crate::bucket::Bucket;
 use crate::gradients::{Gradient, Gradients};
 use crate::mesh::Mesh;
 use crate::weights::Weights;
@@ -67,6 +68,8 @@ pub struct OptimizerState {
     pub(crate) updates: u64,
     /// No layer before this one needs a backward pass.
     pub(crate) first_layer: usize,
+    /// Whether a step will follow the next accumulation.
+    pub(crate) expects_step: bool,
 }
 
 impl OptimizerState {
@@ -97,6 +100,7 @@ impl OptimizerState {
             moments: moments.into_iter().map(Arc::new).collect(),
             updates,
             first_layer: 0,
+            expects_step: false,
         }
     }
 
@@ -112,6 +116,13 @@ impl OptimizerState {
             Unit::Output => None,
         });
         self.first_layer = layers.min().unwrap_or(architecture.layers());
+    }
+
+    /// Promises that a [`step`](Self::step) follows the next accumulation of gradients, which every
+    /// replica makes. A GPU can then sum them over the replicas during the last backward pass.
+    #[doc(hidden)]
+    pub fn expect_step(&mut self) {
+        self.expects_step = true;
     }
 
     /// Applies and clears the accumulated gradient, and returns its norm before clipping. If the
@@ -139,8 +150,13 @@ impl OptimizerState {
         let held = all.filter_map(|((tensor, shard), gradient)| {
             Some((tensor, shard.as_mut()?, gradient.as_mut()?))
         });
+        let mut bucket = Bucket::default();
+        let mut unit = Unit::Input;
         for ((tensor, shard, gradient), moments) in held.zip(&mut self.moments) {
-            let Gradient { region, values: gradient, updated, frozen: false } = gradient else {
+            if std::mem::replace(&mut unit, tensor.unit) != tensor.unit {
+                bucket.start(mesh.device, Collective::AllGather)?;
+            }
+            let Gradient { region, values: gradient, updated, frozen: false, .. } = gradient else {
                 continue;
             };
             // Its gradient is 0, but weight decay would change it.
@@ -181,10 +197,10 @@ impl OptimizerState {
             mesh.device.clear(gradient, 0..updated.start);
             mesh.device.clear(gradient, updated.end..gradient.len());
             if let Some(parts) = parts {
-                mesh.device.all_gather(replicas, values, &parts)?;
+                bucket.push(replicas, values, parts);
             }
         }
-        Ok(norm)
+        bucket.start(mesh.device, Collective::AllGather).map(|()| norm)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::mesh::Mesh;
 use crate::ops::{OpContext, TokenInfo, gather_indices};
 use crate::pipe::Pipe;
 use crate::tape::Tape;
-use crate::weights::Weights;
+use crate::weights::{UnitWeights, Weights};
 
 /// This rank's part of a model, on its device.
 #[derive(Clone, Copy)]
@@ -50,6 +50,23 @@ impl<'a> Stage<'a> {
         let ops =
             OpContext { mesh: self.mesh, weights: self.weights.unit(self.mesh, unit)?, tokens };
         Ok(BlockRunner { block: self.architecture().block(unit), ops })
+    }
+
+    /// The [`runner`](Self::runner) of `layer`, whose weights are in `ahead` if the last call has
+    /// fetched them. Under ZeRO 3, a GPU gathers those of the `next` layer while it computes this one.
+    fn layer_runner(
+        self,
+        layer: usize,
+        next: Option<usize>,
+        ahead: &mut Option<UnitWeights<'a>>,
+        tokens: &'a TokenInfo<'a>,
+    ) -> Result<BlockRunner<'a>> {
+        let Self { mesh, weights } = self;
+        let fetch = |layer| weights.unit(mesh, Unit::Layer(layer));
+        let own = ahead.take().map_or_else(|| fetch(layer), Ok)?;
+        *ahead = next.filter(|_| !mesh.device.is_host()).map(fetch).transpose()?;
+        let ops = OpContext { mesh, weights: own, tokens };
+        Ok(BlockRunner { block: self.architecture().block(Unit::Layer(layer)), ops })
     }
 
     pub(crate) fn pack(self, sequences: &[TokenSequence]) -> MicroBatch {
@@ -101,6 +118,7 @@ impl<'a> Stage<'a> {
             )?
         };
         let mut tape = Tape { rows: batch.ids.len(), ..Tape::default() };
+        let mut ahead = None;
         for layer in layers.clone() {
             let save = if layer < saved.first {
                 Save::Nothing
@@ -109,7 +127,8 @@ impl<'a> Stage<'a> {
             } else {
                 Save::Input
             };
-            let runner = self.runner(Unit::Layer(layer), &tokens)?;
+            let next = Some(layer + 1).filter(|next| layers.contains(next));
+            let runner = self.layer_runner(layer, next, &mut ahead, &tokens)?;
             let (output, activations) =
                 runner.forward(Some(x), Some(kv_cache.layer(layer)), save)?;
             x = output;
@@ -147,8 +166,11 @@ impl<'a> Stage<'a> {
         };
         let mut tokens = TokenInfo::new(mesh.device, architecture, &packed.batch);
         tokens.tree = packed.tree();
-        for (layer, mut saved) in architecture.layers_of(mesh.layout, mesh.rank).rev().zip(layers) {
-            let runner = self.runner(Unit::Layer(layer), &tokens)?;
+        let own = architecture.layers_of(mesh.layout, mesh.rank);
+        let mut ahead = None;
+        for (layer, mut saved) in own.clone().rev().zip(layers) {
+            let next = layer.checked_sub(1).filter(|next| own.contains(next));
+            let runner = self.layer_runner(layer, next, &mut ahead, &tokens)?;
             if saved.is_checkpointed() {
                 kv_cache.allocate(mesh.device);
                 saved = runner.recompute(saved, kv_cache.layer(layer))?;

@@ -64,6 +64,9 @@ pub fn accumulate_routed_gradients(
     micro_batches: &[Vec<TokenSequence>],
     mut loss: impl FnMut(usize, &Scores) -> Result<Scores>,
 ) -> Result<RowCounts> {
+    let architecture = weights.architecture();
+    // A CPU's collectives overlap nothing, so they wait for the step.
+    let reduces = std::mem::take(&mut optimizer.expects_step) && !mesh.device.is_host();
     let mut trainer = Trainer {
         stage: Stage { mesh, weights },
         cache: activations.filter(|cache| cache.is_for(weights)),
@@ -73,7 +76,8 @@ pub fn accumulate_routed_gradients(
         pipe: Pipe::new(mesh),
     };
     let replicas_meet = mesh.layout.zero >= 2 || mesh.layout.is_lockstep();
-    let mut waiting = padded_across_replicas(mesh, micro_batches, replicas_meet)?.enumerate();
+    let mut waiting =
+        padded_across_replicas(mesh, micro_batches, replicas_meet)?.enumerate().peekable();
     let mut in_flight = VecDeque::new();
     let mut counts = RowCounts::default();
     loop {
@@ -83,8 +87,15 @@ pub fn accumulate_routed_gradients(
             in_flight.push_back((index, trainer.forward(sequences, routers)?));
         }
         let Some((index, pending)) = in_flight.pop_front() else {
-            return trainer.pipe.flush().map(|()| counts);
+            trainer.pipe.flush()?;
+            if reduces {
+                trainer.gradients.start_all_reductions(mesh, architecture)?;
+            }
+            return Ok(counts);
         };
+        if reduces && in_flight.is_empty() && waiting.peek().is_none() {
+            trainer.gradients.reduce_in_next_pass(mesh);
+        }
         counts.total += pending.rows.len();
         if matches!(pending.source, ActivationSource::Rollout(_)) {
             counts.reused += pending.rows.len();
@@ -93,6 +104,7 @@ pub fn accumulate_routed_gradients(
         trainer.backward(pending, routers, |scores| {
             if is_padding { Ok(scores) } else { loss(index, &scores) }
         })?;
+        trainer.gradients.add_scattered(mesh, architecture);
     }
 }
 

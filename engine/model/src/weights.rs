@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rollgraph_device::{Buffer, View};
+use rollgraph_device::{Buffer, Collective, View};
 use rollgraph_error::{Error, Result};
 use rollgraph_shape::{Architecture, Region, Tensor, TensorId, Unit};
 
+use crate::bucket::Bucket;
 use crate::mesh::Mesh;
 
 /// One rank's part of a model.
@@ -141,13 +142,8 @@ impl Weights {
 
     /// The tensors of `unit`. Under ZeRO 3 they are gathered for as long as the result lives.
     pub(crate) fn unit(&self, mesh: &Mesh, unit: Unit) -> Result<UnitWeights<'_>> {
-        let mut gathered = Vec::new();
-        if mesh.layout.zero == 3 {
-            for id in self.architecture.block(unit).tensors() {
-                gathered.push((*id, self.gathered(mesh, *id)?));
-            }
-        }
-        Ok(UnitWeights { weights: self, gathered })
+        let ids = if mesh.layout.zero == 3 { self.architecture.block(unit).tensors() } else { &[] };
+        Ok(UnitWeights { weights: self, gathered: self.gather(mesh, ids)? })
     }
 
     /// The tensors as this rank holds them, for ops that do not read their values.
@@ -158,27 +154,39 @@ impl Weights {
     /// All of a tensor of this stage that this rank computes with. Under ZeRO 3 this is an
     /// all-gather.
     pub(crate) fn gathered(&self, mesh: &Mesh, index: usize) -> Result<Shard> {
-        let shard = self.shards[index].clone().expect("a stage holds its own units");
-        if mesh.layout.zero < 3 {
-            return Ok(shard);
+        match mesh.layout.zero {
+            3 => Ok(self.gather(mesh, &[index])?.swap_remove(0).1),
+            _ => Ok(self.shards[index].clone().expect("a stage holds its own units")),
         }
-        let tensor = &self.architecture.tensors()[index];
-        let region = self.architecture.region(tensor, mesh.layout, mesh.rank);
-        let region = region.expect("a stage uses its own units");
-        if tensor.is_packed() {
-            return shard.gather_words(mesh, tensor, region);
+    }
+
+    /// Starts the all-gather of the tensors `ids`, as one bucket.
+    fn gather(&self, mesh: &Mesh, ids: &[TensorId]) -> Result<Vec<(TensorId, Shard)>> {
+        let mut gathered = Vec::new();
+        let mut wholes = Vec::new();
+        for id in ids.iter().copied() {
+            let shard = self.shard(id).expect("a stage holds its own units");
+            let tensor = &self.architecture.tensors()[id];
+            let region = self.architecture.region(tensor, mesh.layout, mesh.rank);
+            let region = region.expect("a stage uses its own units");
+            if tensor.is_packed() {
+                gathered.push((id, shard.gather_words(mesh, tensor, region)?));
+                continue;
+            }
+            let start = mesh.zero_parts(tensor, &region)[mesh.replicas_of(tensor).rank()].start;
+            let mut values = mesh.device.scratch_of(region.len(), shard.values.dtype());
+            mesh.device.copy(shard.values(), &mut values, start, region.cols.len());
+            wholes.push((id, region, shard.version, values));
         }
-        let replicas = mesh.replicas_of(tensor);
-        let parts = mesh.zero_parts(tensor, &region);
-        let mut values = mesh.device.scratch_of(region.len(), shard.values.dtype());
-        mesh.device.copy(
-            shard.values(),
-            &mut values,
-            parts[replicas.rank()].start,
-            region.cols.len(),
-        );
-        mesh.device.all_gather(replicas, &mut values, &parts)?;
-        Ok(Shard::new(region, shard.version, values))
+        let mut bucket = Bucket::default();
+        for (id, region, _, values) in &mut wholes {
+            let tensor = &self.architecture.tensors()[*id];
+            bucket.push(mesh.replicas_of(tensor), values, mesh.zero_parts(tensor, region));
+        }
+        bucket.start(mesh.device, Collective::AllGather)?;
+        let shard = |(id, region, version, values)| (id, Shard::new(region, version, values));
+        gathered.extend(wholes.into_iter().map(shard));
+        Ok(gathered)
     }
 }
 

@@ -11,8 +11,6 @@ use crate::layout::Layout;
 /// The part of the memory budget that the activations saved from a rollout may take. The nodes that run
 /// between the rollout and the update need the rest.
 pub const ACTIVATION_CACHE_SHARE: f64 = 0.6;
-/// On a GPU, a rollout's activations are saved only while this part of a stage's layers fits.
-pub const CACHED_LAYERS_ON_GPUS: f64 = 0.9;
 
 /// The bytes of one token's activations, in whichever layer and on whichever rank of a layout they are
 /// largest. Ranks that go by it therefore choose alike.

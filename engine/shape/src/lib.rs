@@ -34,7 +34,7 @@ pub use block::{Block, Node, ValueId, ValueSpec};
 pub use cost::LayerCost;
 pub use experts::{Experts, Router, experts_in};
 pub use families::{model_types, ties_embeddings};
-pub use footprint::{ACTIVATION_CACHE_SHARE, CACHED_LAYERS_ON_GPUS, Footprint, Kept, Tokens};
+pub use footprint::{ACTIVATION_CACHE_SHARE, Footprint, Kept, Tokens};
 pub use head::{Head, Purpose};
 pub use kv_footprint::KvFootprint;
 pub use layout::{Layout, Rank, even_share};

@@ -31,6 +31,8 @@ struct Label {
 // What a communicator's ranks share. It starts as zeros.
 struct World {
   atomic_int changes, joined;
+  // The number of groups that each rank has begun to run.
+  atomic_int begun[RANKS_MAX];
   // Each rank's GPU, counted from 1.
   atomic_int gpus[RANKS_MAX];
   // By sender and receiver.
@@ -182,6 +184,7 @@ static void inject_fault(ncclComm_t comm) {
 static void run_group(void* argument) {
   struct Group* own = argument;
   ncclComm_t comm = own->comm;
+  comm->world->begun[comm->rank]++;
   inject_fault(comm);
   struct Transfer transfers[CALLS_MAX];
   int count = 0;
@@ -240,6 +243,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   for (int rank = 0; rank < comm->size; rank++) {
     bool is_shared = rank != comm->rank && comm->world->gpus[rank] == comm->context->ordinal + 1;
     if (is_shared) *state = refuse(ncclInvalidUsage, "Duplicate GPU detected");
+    // However late the second stream runs, it does once another rank waits for it.
+    bool is_awaited = comm->world->begun[rank] > comm->world->begun[comm->rank];
+    if (is_awaited && comm->context->second_stream) stand_in_start(comm->context->second_stream);
   }
   if (comm->unqueued) {
     CUstream stream = comm->unqueued->stream;

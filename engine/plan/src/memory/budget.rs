@@ -19,6 +19,19 @@ pub(crate) fn reserve_bytes(memory: usize) -> usize {
     RESERVE_BYTES.max(memory / 20)
 }
 
+/// The most that ZeRO gathers at once, at so many bytes for each `weight` and `gradient`, if the
+/// `largest` unit has that many parameters. Where collectives overlap, a layer of `overlapping`
+/// parameters is computed beside the next one's weights and the last unit's gradient.
+pub(crate) fn gathered_bytes(
+    largest: f64,
+    overlapping: Option<f64>,
+    weight: f64,
+    gradient: f64,
+) -> f64 {
+    let beside = overlapping.map_or(0.0, |layer| layer * (2.0 * weight + gradient));
+    largest * gradient + beside.max(largest * weight)
+}
+
 impl Plan {
     /// The memory budget for the activations and the KV cache of `copy`, on a device where the
     /// models leave `free_bytes` and the head computes `logits_at_once`.
@@ -57,10 +70,14 @@ impl Plan {
     /// weights.
     pub(crate) fn gathered_bytes(&self, copy: usize) -> usize {
         let layout = self.copies[copy].device_mesh.layout;
-        let unit = self.copies[copy].architecture.largest_unit_weights(layout);
+        let architecture = &self.copies[copy].architecture;
+        let largest = architecture.largest_unit_weights(layout) as f64;
+        let layer = || architecture.layer_cost(layout).weights;
+        let overlapping = (self.backend != Backend::Cpu).then(layer);
         let gradient =
             if layout.zero >= 2 && self.is_optimized(copy) { size_of::<f32>() } else { 0 };
-        unit * (gradient + if layout.zero == 3 { self.operand_bytes() } else { 0 })
+        let weight = if layout.zero == 3 { self.operand_bytes() } else { 0 };
+        gathered_bytes(largest, overlapping, weight as f64, gradient as f64) as usize
     }
 
     /// The bytes of a logit, or of a working weight.

@@ -4,5 +4,5 @@ mod budget;
 mod models;
 
 pub use budget::memory_budget_bytes;
-pub(crate) use budget::reserve_bytes;
+pub(crate) use budget::{gathered_bytes, reserve_bytes};
 pub use models::DeviceMemory;

@@ -326,6 +326,7 @@ impl Operator for Update {
                     context.mesh(),
                 )?;
                 let is_first_update = epoch == 0 && batch == 0;
+                context.training()?.optimizer.expect_step();
                 let loss = self.accumulate(context, &inputs, &prompts, is_first_update, loss)?;
                 self.apply(context, loss, 1.0)?;
             }

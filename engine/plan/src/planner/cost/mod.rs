@@ -6,8 +6,6 @@ mod replica;
 mod reshard;
 mod sampler;
 
-use rollgraph_shape::Tokens;
-
 pub(crate) use self::node::node_cost;
 pub(crate) use self::reshard::reshard_cost;
 
@@ -18,16 +16,11 @@ pub(crate) struct NodeResources {
     pub(crate) memory_budget_bytes: usize,
     /// The node is an update that reads the sampler's activation cache.
     pub(crate) reuses_activations: bool,
-    /// The node is a sampler on a GPU that saves its activations until they outgrow the budget.
-    pub(crate) saves_activations: bool,
 }
 
 impl NodeResources {
-    pub(crate) const UNLIMITED: Self = Self {
-        memory_budget_bytes: usize::MAX / 2,
-        reuses_activations: false,
-        saves_activations: false,
-    };
+    pub(crate) const UNLIMITED: Self =
+        Self { memory_budget_bytes: usize::MAX / 2, reuses_activations: false };
 }
 
 /// The time and memory that a task takes when it has the machine to itself.
@@ -45,8 +38,6 @@ pub(crate) struct Cost {
     pub(crate) resident_bytes: Vec<(f64, f64)>,
     /// For an update that reuses the sampler's activations, the size of that cache on each stage.
     pub(crate) activation_cache_bytes: Vec<f64>,
-    /// The tokens in the activation cache.
-    pub(crate) tokens: Tokens,
     /// For each stage, the working bytes with the smallest batches and full activation
     /// checkpointing.
     pub(crate) least_bytes: Vec<f64>,

@@ -125,12 +125,13 @@ fn add_resident_memory(cost: &mut Cost, model: &ShardedModel, node: &PlacedNode)
         };
         cost.offloaded_bytes.push(offloaded);
         moved = moved.max(if trains { 2.0 * offloaded } else { offloaded });
-        let gathered = if layout.zero == 3 { value_bytes.weight } else { 0.0 }
-            + if layout.zero >= 2 && trains { value_bytes.gradient } else { 0.0 };
+        let weight = if layout.zero == 3 { value_bytes.weight } else { 0.0 };
+        let gradient = if layout.zero >= 2 && trains { value_bytes.gradient } else { 0.0 };
+        let gathered = model.gathered_bytes(stage, weight, gradient);
         let slack = if model.hardware.shared.is_some() { BUFFER_SLACK } else { 1.0 };
         let briefly = model.dequantized_bytes() + model.expert_bytes();
         for bytes in [&mut cost.working_bytes[stage], &mut cost.least_bytes[stage]] {
-            *bytes = (*bytes + gathered * model.largest_unit(stage) + briefly) * slack;
+            *bytes = (*bytes + gathered + briefly) * slack;
         }
     }
     if node.offload {

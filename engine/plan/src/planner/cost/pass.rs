@@ -258,10 +258,13 @@ impl<'a> ShardedModel<'a> {
             + self.dp_link.collective_seconds(of_experts, dp / ep)
     }
 
-    /// The most parameters that ZeRO gathers at once on `stage`.
-    pub(crate) fn largest_unit(&self, stage: usize) -> f64 {
+    /// The most that ZeRO gathers at once on `stage`, at so many bytes for each weight and gradient.
+    pub(crate) fn gathered_bytes(&self, stage: usize, weight: f64, gradient: f64) -> f64 {
         let input = if stage == 0 { self.input_weights } else { 0.0 };
-        self.layer.weights.max(input).max(if self.is_last(stage) { self.head_weights } else { 0.0 })
+        let head = if self.is_last(stage) { self.head_weights } else { 0.0 };
+        let largest = self.layer.weights.max(input).max(head);
+        let overlapping = self.hardware.shared.is_none().then_some(self.layer.weights);
+        crate::memory::gathered_bytes(largest, overlapping, weight, gradient)
     }
 
     /// A TP rank's query values, and its key and value values, for one token in one layer.

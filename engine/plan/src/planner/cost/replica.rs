@@ -234,7 +234,6 @@ impl ReplicaCost<'_> {
             values * model.hardware.value_bytes().activation
         };
         self.cost.activation_cache_bytes = self.stages().map(bytes).collect();
-        self.cost.tokens = all.tokens();
     }
 }
 

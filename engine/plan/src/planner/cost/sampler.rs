@@ -1,7 +1,6 @@
 //! The cost of the prefill and decode passes that one replica makes to sample.
 
 use rollgraph_numerics::PAGE_TOKENS;
-use rollgraph_shape::{ACTIVATION_CACHE_SHARE, CACHED_LAYERS_ON_GPUS, Tokens};
 
 use super::NodeResources;
 use super::pass::{Direction, PassSize};
@@ -85,19 +84,6 @@ impl ReplicaCost<'_> {
         (self.model.footprint.kv().state_pages() * PAGE_TOKENS) as f64
     }
 
-    /// The bytes of a GPU's activation cache for `tokens`, beside a KV cache of `cache_bytes`.
-    fn activation_cache_bytes(&self, tokens: Tokens, cache_bytes: f64) -> f64 {
-        let footprint = self.model.footprint;
-        let budget_bytes =
-            (self.resources.memory_budget_bytes as f64 - cache_bytes) * ACTIVATION_CACHE_SHARE;
-        let least_layers = CACHED_LAYERS_ON_GPUS * footprint.all().layers as f64;
-        let kept = footprint
-            .kept(tokens, budget_bytes as usize)
-            .filter(|_| self.resources.saves_activations);
-        let kept = kept.filter(|kept| kept.layers as f64 >= least_layers);
-        kept.map_or(0.0, |kept| footprint.bytes(tokens, kept) as f64)
-    }
-
     /// Follows continuous batching token by token, so that the tail of long responses costs what it does.
     fn decode(
         &mut self,
@@ -109,7 +95,6 @@ impl ReplicaCost<'_> {
         let rows = self.rows;
         let stages = self.stages().len();
         let mut fullest = PeakKvCache::default();
-        let mut so_far = Tokens::default();
         let mut waiting = prompts.iter().map(|prompt| &rows[*prompt]).peekable();
         // Each prompt in progress, with the tokens that its responses have so far.
         let mut active: Vec<(&Lengths, usize)> = Vec::new();
@@ -169,9 +154,6 @@ impl ReplicaCost<'_> {
                 fullest = PeakKvCache { cache_bytes, responses: batch.outputs };
             }
             let cache = cache * (budget.kv_cache_bytes as f64 / cache_bytes).min(1.0);
-            so_far.rows += stride * batch.rows as usize;
-            so_far.outputs += stride * batch.outputs as usize;
-            let cached = self.activation_cache_bytes(so_far, fullest.cache_bytes);
             let mut all_stages = 0.0;
             let mut slowest = 0.0f64;
             for stage in self.stages() {
@@ -192,7 +174,6 @@ impl ReplicaCost<'_> {
                 self.need(
                     stage,
                     cache * model.attention_widths().1 * model.layers(stage) * model.stored_share()
-                        + cached / model.hardware.value_bytes().activation
                         + PASS_LAYERS * slot.rows * model.saved_width()
                         + logits,
                 );

@@ -1,11 +1,11 @@
 //! Each node's memory budget for activations and the KV cache, and how a run uses it.
 
 use rollgraph_error::Result;
-use rollgraph_shape::{ACTIVATION_CACHE_SHARE, CACHED_LAYERS_ON_GPUS, Footprint};
+use rollgraph_shape::ACTIVATION_CACHE_SHARE;
 
 use super::{Planner, TaskCosts, stages};
 use crate::memory::reserve_bytes;
-use crate::planner::cost::{Cost, NodeResources};
+use crate::planner::cost::NodeResources;
 use crate::{Placement, Work};
 
 /// How closely costs follow the memory budget.
@@ -119,7 +119,7 @@ impl Planner {
             }
         }
         for task in 0..costs.len() {
-            let Some((node, copy)) =
+            let Some((_, copy)) =
                 self.copy_of(task).filter(|own| self.plan.reuses_activations(own.0))
             else {
                 continue;
@@ -137,48 +137,18 @@ impl Planner {
                 resources.memory_budget_bytes = memory_budget(copy);
             }
             let reused = self.task_costs(task, resources);
-            let footprint = Footprint::stored_in(
-                self.hardware.storage_dtype(),
-                &self.plan.copies[copy].architecture,
-                self.plan.nodes[node].device_mesh.layout,
-            );
             let share = |step: usize| {
                 let caches = samplers.iter().map(|own| costs[*own].in_step(step).cache_bytes);
                 let budget = (budgets[copy] - caches.fold(0.0, f64::max)) * ACTIVATION_CACHE_SHARE;
-                self.cached_share(footprint, reused.in_step(step), budget)
+                let wanted = reused.in_step(step).activation_cache_bytes.iter().copied();
+                (budget / wanted.fold(1.0, f64::max)).clamp(0.0, 1.0)
             };
             let shares = Vec::from_iter((0..=self.workload.steps).map(share));
             let cost = |(step, share): (usize, &f64)| {
                 costs[task].in_step(step).reusing(reused.in_step(step), *share)
             };
             costs[task] = TaskCosts::Node(shares.iter().enumerate().map(cost).collect());
-            // An activation cache that is dropped in the end has first grown as far as it could.
-            if detail == Detail::Exact && self.hardware.shared.is_none() {
-                for sampler in samplers {
-                    let resources = NodeResources {
-                        memory_budget_bytes: memory_budget(copy),
-                        saves_activations: true,
-                        reuses_activations: false,
-                    };
-                    let saving = self.task_costs(sampler, resources);
-                    let cost = |(step, share): (usize, &f64)| {
-                        let cost = if *share > 0.0 { &costs[sampler] } else { &saving };
-                        cost.in_step(step).clone()
-                    };
-                    costs[sampler] = TaskCosts::Node(shares.iter().enumerate().map(cost).collect());
-                }
-            }
         }
         costs
-    }
-
-    /// The share of the sampler's activations that an update finds, if their cache may take
-    /// `budget` bytes.
-    fn cached_share(&self, footprint: Footprint, reused: &Cost, budget: f64) -> f64 {
-        let all = reused.activation_cache_bytes.iter().copied().fold(1.0, f64::max);
-        let layers = footprint.kept(reused.tokens, budget as usize).map_or(0, |kept| kept.layers);
-        let is_dropped = self.hardware.shared.is_none()
-            && (layers as f64) < CACHED_LAYERS_ON_GPUS * footprint.all().layers as f64;
-        if is_dropped { 0.0 } else { (budget / all).clamp(0.0, 1.0) }
     }
 }
