@@ -11,7 +11,7 @@ from accept.training import Training
 from accept.worker import Context, NotRun
 
 # prime-rl's published rate for Qwen3-0.6B at 16K tokens on one H100, and the goal against it.
-PEER_TOKENS_PER_SECOND = 11_900
+PEER_TOKENS_PER_SECOND = 11_900.0
 SPEED_UP_MIN = 2
 PLANNER_ERROR_MAX = 0.2
 # A model with no tokenizer takes four bytes as a token.
