@@ -53,7 +53,11 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rollgraph", default=REPOSITORY / "target/release/rollgraph")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--llama-server", default="llama-server", help="A CPU build")
+    parser.add_argument(
+        "--llama-server",
+        default="llama-server",
+        help="A CPU build. Build it from source, with its defaults: packaged ones may lack AVX",
+    )
     parser.add_argument(
         "--gguf", required=True, help="The model in f32, as `model_files.py gguf` writes it"
     )
@@ -67,7 +71,9 @@ def batched(options: argparse.Namespace, folder: Path) -> tuple[list[float], lis
     """The seconds of each round as one step of a `generate` node, and each round's rollouts."""
     rounds = options.rounds + 1
     generator = random.Random(0)
-    rows = [" ".join(generator.choices(WORDS.split(), k=12)) for _ in range(rounds * options.clients)]
+    rows = [
+        " ".join(generator.choices(WORDS.split(), k=12)) for _ in range(rounds * options.clients)
+    ]
     (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": row}) + "\n" for row in rows))
     (folder / "graph.toml").write_text(GRAPH.format(**vars(options)))
     processes.run(

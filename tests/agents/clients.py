@@ -174,10 +174,11 @@ class Serve(unittest.TestCase):
         self.assertEqual(again.choices[0].text, GREETING)
 
     def test_stop_and_length(self) -> None:
-        for more, content, reason in [
+        cases: list[tuple[dict[str, Any], str, str]] = [
             ({"stop": ["zzz", ", c"]}, "Good day", "stop"),
             ({"max_completion_tokens": 1}, "G", "length"),
-        ]:
+        ]
+        for more, content, reason in cases:
             [choice] = self.chat(**more).choices
             self.assertEqual((choice.message.content, choice.finish_reason), (content, reason))
             chunks = [chunk.choices[0] for chunk in self.chat(stream=True, **more)]
