@@ -1,7 +1,7 @@
 //! Quantised frozen weights: the results of their dequantised values under any placement, in the
 //! memory that the plan says. `tests/golden/quantized.py` holds them against bitsandbytes and PEFT.
 
-use rollgraph::RunOptions;
+use rollgraph::{Precision, RunOptions};
 
 use crate::placement::case::Case;
 use crate::placement::gpus::on_gpus;
@@ -25,7 +25,7 @@ fn resume(case: &Case, steps: u64) -> Results {
 
 #[test]
 fn qlora_is_lora_on_the_dequantised_model_to_the_bit() {
-    for (model, format) in [("llama", "nf4"), ("gpt2", "int8")] {
+    for (model, format) in [("llama", "nf4"), ("gpt2", "int8"), ("gpt_oss", "nf4")] {
         let case = |format| qlora("grpo", model, format).reward(RULE);
         let untrained = case(format).set("lr", 0);
         let dequantised = untrained.run(1).model;
@@ -53,6 +53,28 @@ fn quantised_values_are_the_same_under_every_layout() {
             found.assert_agrees_with(&expected, nodes);
         }
     }
+}
+
+#[test]
+fn quantised_experts_are_the_same_on_gpus_that_divide_them() {
+    let case = || qlora("grpo", "qwen3_moe", "nf4").reward(RULE);
+    let nodes = r#"default = { group = "all", ep = 2, zero = 3 }"#;
+    on_gpus(case().on(2, nodes)).run(STEPS).assert_agrees_with(&case().run(STEPS), nodes);
+}
+
+#[test]
+fn qlora_trains_on_a_gpu_in_bf16() {
+    let in_bf16 = |case: Case| {
+        let mut case = on_gpus(case);
+        case.settings.precision = Precision::Bf16;
+        case
+    };
+    let sampled = in_bf16(qlora("grpo", "qwen2", "nf4").reward(RULE)).run(STEPS);
+    assert!(sampled.metric("logprob_gap").iter().all(|gap| *gap < 0.05));
+    // Rounding changes samples, so gradients are compared on responses from the data.
+    let given = || Case::new("dpo", "qwen2").set("lora_rank", 5).set("quantize", "nf4");
+    let [found, due] = [in_bf16(given()), given()].map(|case| case.run(1).metric("grad_norm")[0]);
+    assert!((found / due - 1.0).abs() < 0.02, "{found} for {due}");
 }
 
 #[test]
