@@ -116,7 +116,7 @@ def publish(form: Format, folder: Path) -> None:
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     for file in TOKENIZER.glob("tokenizer*"):
         shutil.copy(file, folder)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, values in load_file(folder / "model.safetensors").items():
         if form.config["quant_method"] == "mxfp4":
             is_expert = name.endswith("_proj")
