@@ -2,12 +2,12 @@
 //! its own.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
 use rollgraph_error::{Error, Result, say};
+use rollgraph_pretrained::ADAPTER_CONFIG;
 use rollgraph_reward::PythonHost;
 use rollgraph_runtime::{Registry, resolve_model};
 use serde_json::{Value, json};
@@ -67,13 +67,13 @@ impl HubTarget {
 
     /// Uploads the files of `folder` that are not hidden. Returns the repository's address.
     fn push(&self, folder: &Path) -> Result<String> {
-        if !["config.json", "adapter_config.json"].iter().any(|name| folder.join(name).is_file()) {
+        if !["config.json", ADAPTER_CONFIG].iter().any(|name| folder.join(name).is_file()) {
             return Err(Error::input(format!("{} holds no model", folder.display()))
                 .hint("name a run's folder, or one with config.json or adapter_config.json"));
         }
         say!("uploading {} to {}", folder.display(), self.repository);
         let request = json!({"folder": folder.to_string_lossy(), "is_public": self.is_public});
-        (&self.host.channel).write_all(format!("{request}\n").as_bytes()).map_err(Error::run)?;
+        self.host.send(&request, START_TIMEOUT).map_err(Error::run)?;
         // The client sets the upload's deadline, by its size. This only bounds a process that hangs whole.
         let answer = self.answer(Duration::from_secs(24 * 3600), Error::run)?;
         Ok(answer["address"].as_str().unwrap_or_default().to_owned())
@@ -82,8 +82,7 @@ impl HubTarget {
     /// The process's next line. If that names a cause of failure, `fault` makes an error of it.
     fn answer(&self, timeout: Duration, fault: fn(String) -> Error) -> Result<Value> {
         let failed = |cause: &str| fault(format!("cannot push to `{}`: {cause}", self.repository));
-        let _ = self.host.channel.set_read_timeout(Some(timeout));
-        let line = BufReader::new(&self.host.channel).lines().map_while(Result::ok).next();
+        let line = self.host.lines(timeout).next();
         let answer: Option<Value> = line.and_then(|line| serde_json::from_str(&line).ok());
         let answer = answer
             .ok_or_else(|| failed("Python gives no answer").hint("check ROLLGRAPH_PYTHON"))?;

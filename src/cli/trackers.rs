@@ -2,7 +2,6 @@
 //! `metrics.jsonl`. Training never waits for it.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -66,7 +65,7 @@ impl Trackers {
             for (name, host) in &self.hosts {
                 scope.spawn(move || {
                     send(host, &json!({"has_succeeded": has_succeeded}));
-                    if !lines(host, self.timeout).any(|line| line == "done") {
+                    if !host.lines(self.timeout).any(|line| line == "done") {
                         say!(
                             "warning: {name} may lack some of this run's metrics, which are all in \
                              metrics.jsonl\nhint: to send them, repeat the command with `--resume`"
@@ -80,7 +79,7 @@ impl Trackers {
 
 fn spawn(name: &str) -> Result<PythonHost> {
     let host = PythonHost::spawn(include_str!("trackers.py"), &[OsStr::new(name)])?;
-    let answer = lines(&host, START_TIMEOUT).next();
+    let answer = host.lines(START_TIMEOUT).next();
     match answer.as_deref() {
         Some("ready") => Ok(host),
         Some(cause) => Err(Error::input(cause).hint(format!(
@@ -92,14 +91,7 @@ fn spawn(name: &str) -> Result<PythonHost> {
 
 /// A process that cannot take the message is found out by `Trackers::finish`.
 fn send(host: &PythonHost, message: &serde_json::Value) {
-    let _ = host.channel.set_write_timeout(Some(Duration::from_secs(1)));
-    let _ = (&host.channel).write_all(format!("{message}\n").as_bytes());
-}
-
-/// What the process says, until it ends or is silent for `timeout`.
-fn lines(host: &PythonHost, timeout: Duration) -> impl Iterator<Item = String> {
-    let _ = host.channel.set_read_timeout(Some(timeout));
-    BufReader::new(&host.channel).lines().map_while(Result::ok)
+    let _ = host.send(message, Duration::from_secs(1));
 }
 
 /// The task and the params, which trackers show beside the metrics.

@@ -14,7 +14,7 @@ mod tokenizer;
 mod weights;
 
 pub use encoder::Encoder;
-pub use hub::{dataset_files, split_files};
+pub use hub::{ADAPTER_CONFIG, dataset_files, split_files};
 pub use labels::{Labels, Readout, as_classifier};
 pub use pretrained::Pretrained;
 pub use tokenizer::{

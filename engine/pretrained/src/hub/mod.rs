@@ -25,7 +25,8 @@ use download::{RepoKind, download};
 use request::HubFailure;
 
 /// The file that marks a PEFT adapter, as `config.json` marks a model.
-pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The file that marks a folder as a PEFT adapter.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// Makes threads that want the same file wait for one download of it.
 static DOWNLOADING: Mutex<()> = Mutex::new(());

@@ -11,9 +11,6 @@ use rollgraph_graph::{Graph, Value, read_text};
 use crate::job::Job;
 use crate::settings::{Evaluation, Settings};
 
-/// One command may make its job several times.
-static WARNED_OF_BOTH: std::sync::Once = std::sync::Once::new();
-
 const EVALUATE_EVERY: u64 = 10;
 const STEPS_MAX: f64 = (1u64 << 40) as f64;
 
@@ -73,12 +70,6 @@ impl TaskParams {
         }
         match settings.evaluation.as_ref().map(|own| own.data.is_empty()) {
             None if share > 0.0 => settings.evaluation = Some(Evaluation::new("", EVALUATE_EVERY)),
-            // A branch must keep its run's rows of training data, so it may have both.
-            Some(false) if share > 0.0 => WARNED_OF_BOTH.call_once(|| {
-                rollgraph_error::warn!(
-                    "`--eval-data` is evaluated, and the rows of `held_out_share` are only left out of training"
-                );
-            }),
             Some(true) if share == 0.0 => {
                 return Err(Error::input("there is no data to evaluate on")
                     .hint("pass `--eval-data FILE`, or `--set held_out_share=0.05`"));

@@ -10,7 +10,7 @@ impl Job {
     /// The warnings for a run of `steps` in all. They are `Error`s only for their place and hint.
     #[doc(hidden)]
     pub fn warnings(&self, steps: u64) -> Vec<Error> {
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(self.unevaluated_share());
         warnings.extend(self.running().filter(|node| node.is_sampler).filter_map(greedy_copies));
         for node in self.running().filter(|node| node.optimizes) {
             let found = [schedule(node, steps), idle_schedule_key(node), self.mini_batches(node)]
@@ -60,6 +60,14 @@ impl Job {
     pub fn uses_task_model(&self) -> bool {
         let mut models = self.checked.models().iter();
         models.any(|model| model.source.is_none() && self.files.contains_key(&model.name))
+    }
+
+    /// This is no error, since a branch must keep its run's rows of training data.
+    fn unevaluated_share(&self) -> Option<Error> {
+        let has_own_data = !self.settings.evaluation.as_ref()?.data.is_empty();
+        (has_own_data && self.task_params.held_out_share > 0.0).then(|| {
+            Error::input("`--eval-data` is evaluated, and the rows of `held_out_share` are only left out of training")
+        })
     }
 
     fn mini_batches(&self, node: &CheckedNode) -> Option<Error> {

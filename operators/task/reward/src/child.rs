@@ -1,11 +1,12 @@
 //! Starting Python, and making sure that it ends.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use rollgraph_error::{Error, Result};
 
@@ -69,6 +70,18 @@ impl PythonHost {
             Ok((child, ours))
         })?;
         Ok(Self { child, channel, _watchdog: watchdog })
+    }
+
+    /// Writes `message` as a line of JSON, which the process must take within `timeout`.
+    pub fn send(&self, message: &serde_json::Value, timeout: Duration) -> io::Result<()> {
+        self.channel.set_write_timeout(Some(timeout))?;
+        (&self.channel).write_all(format!("{message}\n").as_bytes())
+    }
+
+    /// What the process says, until it ends or is silent for `timeout`.
+    pub fn lines(&self, timeout: Duration) -> impl Iterator<Item = String> {
+        let _ = self.channel.set_read_timeout(Some(timeout));
+        BufReader::new(&self.channel).lines().map_while(Result::ok)
     }
 }
 
