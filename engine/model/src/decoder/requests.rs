@@ -54,9 +54,9 @@ impl Decoder {
     /// budget allow. It is an error if that is none.
     pub fn max_sequence_tokens(&self) -> Result<usize> {
         // A prompt and its response each have a last page that is partly empty.
-        let bytes = |pages: usize| self.footprint.sequence_bytes((pages + 1) * PAGE_TOKENS);
+        let bytes = |pages: usize| self.bytes_alone(pages + 1);
         let all = self.max_positions.div_ceil(PAGE_TOKENS);
-        let fitting = (1..=all).take_while(|pages| bytes(*pages) <= self.sampling.kv_cache_bytes);
+        let fitting = (1..=all).take_while(|pages| bytes(*pages) <= self.kv_cache_bytes());
         match fitting.count() {
             0 => Err(Error::input("the KV cache is too small for any request")
                 .hint(format!("make `kv_cache_bytes` at least {}", bytes(1)))),

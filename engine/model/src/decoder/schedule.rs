@@ -108,7 +108,7 @@ impl Decoder {
     }
 
     /// The KV cache's budget, less what merged weights take of it.
-    fn kv_cache_bytes(&self) -> usize {
+    pub(super) fn kv_cache_bytes(&self) -> usize {
         self.sampling.kv_cache_bytes - self.merged.size.within(self.sampling.kv_cache_bytes)
     }
 
@@ -116,10 +116,15 @@ impl Decoder {
         self.kv_cache_bytes().saturating_sub(self.cache.bytes(self.footprint)) / self.page_bytes
     }
 
+    /// The least bytes in which one sequence of so many `pages` is decoded, with its recurrent states.
+    pub(super) fn bytes_alone(&self, pages: usize) -> usize {
+        let pages = pages + self.cache.states.pages(PREFILL_STATES + 1);
+        self.footprint.sequence_bytes(pages * PAGE_TOKENS)
+    }
+
     fn check_fits_alone(&self, prompt_tokens: usize, response_tokens: usize) -> Result<()> {
         let pages = prompt_tokens.div_ceil(PAGE_TOKENS) + response_tokens.div_ceil(PAGE_TOKENS);
-        let pages = pages + self.cache.states.pages(PREFILL_STATES + 1);
-        let needed = self.footprint.sequence_bytes(pages * PAGE_TOKENS);
+        let needed = self.bytes_alone(pages);
         let budget = self.kv_cache_bytes();
         if needed <= budget {
             return Ok(());
