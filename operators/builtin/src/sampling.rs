@@ -175,7 +175,8 @@ pub(crate) fn sequence(
     sequence.temperature = settings(args)?.temperature;
     let model = args.model("model")?.to_owned();
     let routes = Vec::from_iter(routes);
-    let version = versions.first().copied();
+    // An agent's sequences are in the order that they ended, so the oldest token may be in any.
+    let version = versions.iter().min().copied();
     sequence.sampled =
         version.map(|version| Sampled { model, version, versions, logprobs, routes });
     Ok(sequence)

@@ -143,7 +143,7 @@ impl Sequence {
 pub struct Sampled {
     /// The model's name in the graph.
     pub model: String,
-    /// The policy version, in training steps, that sampled the first token.
+    /// The policy version, in training steps, that sampled the earliest token.
     pub version: u64,
     /// The policy version of each token, since a running sequence carries on after a weight sync.
     pub versions: Vec<u64>,
