@@ -148,13 +148,11 @@ impl AgentDriver {
             let ending = self.ending(&prompt, result);
             groups.insert(id.0);
             failure = ending.errors.first().cloned().or(failure);
-            let record = EpisodeRecord {
-                sequences: episode.sequences(),
-                ending,
-                timed_out,
-                seed,
-                routes: Vec::new(),
-            };
+            let sequences = episode.sequences();
+            if sequences.is_empty() && !ending.reward.is_nan() {
+                warn_of_no_call(&prompt);
+            }
+            let record = EpisodeRecord { sequences, ending, timed_out, seed, routes: Vec::new() };
             events.push(Event::Ended(id, record));
         }
         self.admit()?;
@@ -236,4 +234,14 @@ impl AgentDriver {
         let cause = failure.unwrap_or("it gave no reward".into());
         Err(Error::input(format!("the agent scored no episode of its first {rows} rows: {cause}")))
     }
+}
+
+/// An agent whose client talks to another server gets rewards, and nothing is trained.
+fn warn_of_no_call(prompt: &Prompt) {
+    static WARNED: Once = Once::new();
+    let place = &prompt.place;
+    let advice = "make the agent's client in each episode, from its `base_url` and `api_key`";
+    WARNED.call_once(|| {
+        warn!("an episode of {place} has a reward but no response to train on; {advice}");
+    });
 }
