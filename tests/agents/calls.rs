@@ -119,3 +119,13 @@ fn a_streamed_turn_takes_nothing_back() {
     let deep = format!("[f(l={}", "[".repeat(5000));
     assert_eq!(AssistantMessage::parse(&deep, &tools()).content, deep);
 }
+
+#[test]
+fn a_tagged_string_keeps_its_line_breaks_and_its_type() {
+    let properties = json!({"s": {"type": "string"}, "o": {"type": ["string", "null"]}});
+    let tools = [json!({"function": {"name": "f", "parameters": {"properties": properties}}})];
+    let text =
+        "<function=f><parameter=s>\n\na\n\n</parameter><parameter=o>\n12\n</parameter></function>";
+    let calls = AssistantMessage::parse(text, &tools).tool_calls;
+    assert_eq!(json!(calls), json!([["f", {"s": "\na\n", "o": "12"}]]));
+}

@@ -30,6 +30,7 @@ pub(super) fn typed(tool: &Value, key: &str, text: &str) -> Value {
     let choices = schema["anyOf"].as_array().map_or(std::slice::from_ref(schema), Vec::as_slice);
     let may_be_text = |choice: &Value| match &choice["type"] {
         Value::Null => choice.get("$ref").is_none(),
+        Value::Array(kinds) => kinds.iter().any(|kind| kind == "string"),
         kind => kind == "string",
     };
     let parsed = literal::value(text).filter(|(_, rest)| rest.trim().is_empty());

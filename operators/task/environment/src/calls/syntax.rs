@@ -85,7 +85,10 @@ fn function_tag<'a>(text: &'a str, tools: &[Value]) -> Option<(ToolCall, &'a str
     let mut arguments: Map<_, _> = serde_json::from_str(body).unwrap_or_default();
     for parameter in body.split("<parameter=").skip(1) {
         let (key, value) = parameter.split_once("</parameter>")?.0.split_once('>')?;
-        arguments.insert(key.to_owned(), typed(tool, key, value.trim_matches('\n')));
+        // Templates put one line break on each side. Any more are the value's, as a file's last is.
+        let value = value.strip_prefix('\n').unwrap_or(value);
+        let value = value.strip_suffix('\n').unwrap_or(value);
+        arguments.insert(key.to_owned(), typed(tool, key, value));
     }
     Some((Ok((called.to_owned(), arguments)), after))
 }
