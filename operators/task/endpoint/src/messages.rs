@@ -56,9 +56,23 @@ pub(crate) fn for_template(messages: Vec<Value>, tokenizer: &Tokenizer) -> ApiRe
         {
             message.entry("name").or_insert_with(|| name.clone());
         }
+        spell_reasoning(&mut message);
         all.push(Value::Object(message));
     }
     Ok(all.into())
+}
+
+/// Gives a message's reasoning each of the names that chat templates read it by.
+fn spell_reasoning(message: &mut Map<String, Value>) {
+    let given = message.get("reasoning").or(message.get("reasoning_content"));
+    let Some(reasoning) = given.filter(|text| text.is_string()).cloned() else { return };
+    // The template of gpt-oss reads `thinking` before a call, and refuses it beside content.
+    let only_calls = message.contains_key("tool_calls") && message["content"] == "";
+    for name in
+        ["reasoning", "reasoning_content"].into_iter().chain(only_calls.then_some("thinking"))
+    {
+        message.entry(name).or_insert_with(|| reasoning.clone());
+    }
 }
 
 /// A content's text. That of several parts is joined by line breaks, as in vLLM.

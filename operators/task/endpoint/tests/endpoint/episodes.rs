@@ -95,3 +95,18 @@ fn the_template_gets_the_run_s_variables_and_may_open_the_model_s_thinking() {
         assert_eq!([&message["reasoning"], &message["content"]], ["Hm", "Ho"]);
     }
 }
+
+#[test]
+fn the_template_gets_earlier_reasoning_under_the_name_that_it_reads() {
+    let template = "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}\
+        {{ m.reasoning_content }}+{{ m.thinking }}{% endif %}{% endfor %}";
+    let server = Server::with_template("llama", Some(template), Access::Open, Limits::DEFAULT);
+    let call = json!({"id": "a", "function": {"name": "f", "arguments": "{}"}});
+    let body = json!({"messages": [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [call], "reasoning": "Hm"},
+        {"role": "user", "content": "Go"},
+    ]});
+    let (prompt, _) = server.exchange(CHAT, &body, &server.ended("Ho"));
+    assert!(server.tokenizer.decode(&prompt).unwrap().contains("HiHm+HmGo"));
+}
