@@ -163,6 +163,10 @@ pub(super) fn build_with(
     feed_forward: impl Fn(&mut BlockBuilder, usize, ValueId) -> ValueId,
 ) -> Result<Architecture> {
     config.require("hidden_act", &["silu", "swish"])?;
+    // Qwen3-Coder's configs state the norms that their family always has.
+    if options.qk_norm && !config.flag("use_qk_norm", true)? {
+        return Err(config.unsupported("use_qk_norm"));
+    }
     let sizes = Sizes {
         vocab: config.size("vocab_size")?,
         hidden: config.size("hidden_size")?,

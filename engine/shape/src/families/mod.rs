@@ -160,6 +160,17 @@ mod tests {
     }
 
     #[test]
+    fn a_config_may_state_the_norms_that_qwen3_always_has() {
+        for model_type in ["qwen3", "qwen3_moe"] {
+            let config = json!({"model_type": model_type, "hidden_size": 32, "vocab_size": 9,
+                "num_attention_heads": 4, "intermediate_size": 8, "num_hidden_layers": 2,
+                "use_qk_norm": true, "qkv_bias": false, "shared_expert_intermediate_size": 0});
+            let architecture = Architecture::from_config(&config, Purpose::Language).unwrap();
+            assert!(architecture.tensors().iter().any(|own| own.name.ends_with("q_norm.weight")));
+        }
+    }
+
+    #[test]
     fn what_is_not_implemented_is_refused_by_name() {
         for (change, named) in [
             (json!({"model_type": "gemma"}), "`gemma`"),
@@ -169,6 +180,8 @@ mod tests {
             (json!({"rope_parameters": {"full_attention": {}}}), "`full_attention`"),
             (json!({"rope_scaling": {}, "rope_parameters": {"rope_type": "axial"}}), "\"axial\""),
             (json!({"is_causal": false}), "`is_causal`"),
+            (json!({"use_qk_norm": true}), "`use_qk_norm` = true"),
+            (json!({"model_type": "qwen3", "use_qk_norm": false}), "`use_qk_norm` = false"),
             (json!({"clip_qkv": 8}), "`clip_qkv` = 8"),
             (json!({"logits_scaling": 4}), "`logits_scaling`"),
             (json!({"num_local_experts": 4}), "`num_local_experts`"),
