@@ -148,7 +148,7 @@ impl Pretrained {
     }
 
     /// Whether the model was opened by [`open_literally`](Self::open_literally).
-    pub(crate) fn is_literal(&self) -> bool {
+    pub fn is_literal(&self) -> bool {
         self.is_literal
     }
 

@@ -104,7 +104,11 @@ impl Job {
                 Role::Reward => Purpose::Reward(model.outputs),
                 _ => Purpose::Language,
             };
-            let mut architecture = Architecture::from_config(found.config(), purpose)
+            let read = match found.is_literal() {
+                true => Architecture::from_config_leniently,
+                false => Architecture::from_config,
+            };
+            let mut architecture = read(found.config(), purpose)
                 .map_err(|error| error.context(format!("model {source}")))?;
             tuning.apply(&checked, name, &mut architecture)?;
             if let Some(dtype) = quantization {

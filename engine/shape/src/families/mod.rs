@@ -73,6 +73,16 @@ fn family_of(config: &Value) -> Option<&'static Family> {
 impl Architecture {
     /// The model that a `config.json` describes, with the head that `purpose` needs.
     pub fn from_config(config: &Value, purpose: Purpose) -> Result<Self> {
+        Self::read(config, purpose, true)
+    }
+
+    /// Reads a `config.json` as version 0.1.0 does, for a run that it began: a key that the family
+    /// does not know is ignored.
+    pub fn from_config_leniently(config: &Value, purpose: Purpose) -> Result<Self> {
+        Self::read(config, purpose, false)
+    }
+
+    fn read(config: &Value, purpose: Purpose, refuses_unread_keys: bool) -> Result<Self> {
         let reads = Reads::default();
         let config = Config::new(config, &reads);
         let model_type = config.text("model_type")?.unwrap_or("(none)");
@@ -96,7 +106,9 @@ impl Architecture {
         let padding = text.get("pad_token_id").and_then(Value::as_u64);
         let padding = padding.and_then(|id| id.try_into().ok());
         let mut architecture = Self { padding, ..(family.build)(text, head)? };
-        text.refuse_unread_keys()?;
+        if refuses_unread_keys {
+            text.refuse_unread_keys()?;
+        }
         let switch = architecture.short_rope_positions();
         let mut long = architecture.rope_tables.iter().filter_map(|rope| rope.long.as_ref());
         if long.any(|long| Some(long.original_positions) != switch) {
@@ -157,6 +169,15 @@ mod tests {
             "max_position_embeddings": 100, "rope_scaling": {"type": "yarn", "factor": 4}});
         let architecture = Architecture::from_config(&config, Purpose::Language).unwrap();
         assert_eq!(architecture.positions, 400, "YaRN extends the context");
+    }
+
+    #[test]
+    fn an_earlier_run_keeps_a_model_with_a_stray_key() {
+        let config = json!({"model_type": "llama", "hidden_size": 32, "vocab_size": 9,
+            "num_attention_heads": 4, "intermediate_size": 8, "num_hidden_layers": 2,
+            "rope_interleaved": true});
+        assert!(Architecture::from_config(&config, Purpose::Language).is_err());
+        assert!(Architecture::from_config_leniently(&config, Purpose::Language).is_ok());
     }
 
     #[test]
