@@ -3,6 +3,10 @@
 //! An NCCL kernel spins until its peers take part. The GPU's own thread may by then be blocked in any
 //! call of the driver, even a launch, so only another thread can end the wait. If even the abort does
 //! not end it, that thread can never report the failure, so the process is ended, as PyTorch does.
+//!
+//! `ncclCommAbort` returns only once every CUDA graph that captured the communicator is destroyed, and
+//! the GPU's thread owns those. So that thread neither aborts nor waits for an abort until it closes
+//! the GPU.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -31,8 +35,10 @@ pub(super) struct Communicators {
     /// The communicators. They stay locked through each call, since NCCL allows no abort while
     /// another thread is inside it.
     all: Mutex<Vec<Communicator>>,
+    /// Held through an abort, so that closing the GPU waits for its end.
+    aborting: Mutex<()>,
     aborted: OnceLock<Aborted>,
-    /// Why the communicators were aborted. What the GPU computes after that is garbage.
+    /// Why the communicators are aborted. What the GPU computes after that is garbage.
     failure: OnceLock<Error>,
     /// Counts the calls of the GPU's thread, which stands still while it waits for the stream.
     calls: AtomicU64,
@@ -53,6 +59,7 @@ impl Communicators {
         Ok(Arc::new(Self {
             context: Arc::clone(context),
             all: Mutex::default(),
+            aborting: Mutex::default(),
             aborted: OnceLock::new(),
             failure: OnceLock::new(),
             calls: AtomicU64::new(0),
@@ -88,7 +95,7 @@ impl Communicators {
             all.push(communicator);
             self.wait_until_ready(&all[number])
         });
-        joined.map(|()| number).map_err(|error| self.abort(&mut all, error))
+        joined.map(|()| number).map_err(|error| self.fail(error))
     }
 
     /// Starts a thread that does not keep the GPU open.
@@ -107,12 +114,12 @@ impl Communicators {
         calls: &[NcclCall],
         stream: CUstream,
     ) -> Result<()> {
-        let mut all = lock(&self.all);
+        let all = lock(&self.all);
         self.check()?;
         // SAFETY: the caller vouches for the calls and the stream.
         let queued = unsafe { all[number].queue(calls, stream) };
         let ready = queued.and_then(|()| self.wait_until_ready(&all[number]));
-        ready.map_err(|error| self.abort(&mut all, error))
+        ready.map_err(|error| self.fail(error))
     }
 
     /// Waits for the host's part of a call, which takes the other ranks only where it first connects.
@@ -142,18 +149,24 @@ impl Communicators {
             .hint(format!("if their work really takes that long, raise {TIMEOUT_VARIABLE}"))
     }
 
+    /// Notes `error`, unless something has failed before. The watchdog then aborts.
+    fn fail(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
+    }
+
     /// Aborts all the communicators because of `error`, unless something has failed before.
-    fn abort(&self, all: &mut Vec<Communicator>, error: Error) -> Error {
+    fn abort(&self, error: Error) {
         // The cause is noted first, for the thread whose wait the abort ends.
-        let failure = self.failure.get_or_init(|| error).clone();
+        let _ = self.fail(error);
+        let _aborting = lock(&self.aborting);
+        let all = std::mem::take(&mut *lock(&self.all));
         let _ = self.context.enter();
-        Communicator::abort_all(std::mem::take(all));
-        failure
+        Communicator::abort_all(all);
     }
 
     /// Frees the communicators, and ends any kernel of theirs that still waits.
     pub(super) fn close(&self) {
-        self.abort(&mut lock(&self.all), Error::run("the GPU is closed"));
+        self.abort(Error::run("the GPU is closed"));
     }
 }
 
@@ -163,20 +176,24 @@ fn watch(watched: &Weak<Communicators>) {
     loop {
         thread::sleep(POLL);
         let Some(this) = watched.upgrade() else { return };
-        let mut all = lock(&this.all);
+        let all = lock(&this.all);
         let calls = this.calls.load(Relaxed);
         if calls != calls_seen {
             calls_seen = calls;
             still_since = Instant::now();
         }
-        let mut health = this.check_job().and_then(|()| {
+        let noted = this.failure.get().cloned().map_or(Ok(()), Err);
+        let mut health = noted.and_then(|()| this.check_job()).and_then(|()| {
             all.iter().try_for_each(|communicator| communicator.is_ready().map(drop))
         });
         if health.is_ok() && still_since.elapsed() > this.timeout && this.context.is_busy() {
             health = Err(this.timed_out());
         }
         if let Err(error) = health {
-            this.abort(&mut all, error);
+            // Noted under the lock, so that no further call reaches NCCL.
+            let failure = this.fail(error);
+            drop(all);
+            this.abort(failure);
             return;
         }
     }
