@@ -5,7 +5,7 @@
 struct cublasContext {
   CUcontext context;
   CUstream stream;
-  bool has_workspace;
+  bool has_workspace, sums_in_f32;
 };
 
 struct Matrix {
@@ -46,6 +46,11 @@ cublasStatus_t cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
 cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, size_t bytes) {
   handle->has_workspace = (uintptr_t)workspace % 256 == 0 && stand_in_holds(handle->context, workspace, bytes);
   return handle->has_workspace ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+  handle->sums_in_f32 = mode == CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+  return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasDestroy_v2(cublasHandle_t handle) {
@@ -113,6 +118,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   bool is_bf16 = a_type == CUDA_R_16BF;
   if (a_type != b_type || !(is_bf16 || a_type == CUDA_R_32F)) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (c_type != CUDA_R_32F && c_type != a_type) return CUBLAS_STATUS_NOT_SUPPORTED;
+  // cuBLAS might add partial sums in bf16, which this does not imitate.
+  if (c_type == CUDA_R_16BF && !handle->sums_in_f32) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (compute != CUBLAS_COMPUTE_32F || algorithm != CUBLAS_GEMM_DEFAULT) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (m <= 0 || n <= 0 || k <= 0 || op_a > CUBLAS_OP_T || op_b > CUBLAS_OP_T) return CUBLAS_STATUS_INVALID_VALUE;
   struct Gemm gemm = {m, n, k, {a, a_leading, op_a != CUBLAS_OP_N, is_bf16}, {b, b_leading, op_b != CUBLAS_OP_N, is_bf16},

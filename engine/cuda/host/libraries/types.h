@@ -37,6 +37,7 @@ enum {
 };
 
 typedef int cublasStatus_t, cublasOperation_t, cublasComputeType_t, cublasGemmAlgo_t, cudaDataType, libraryPropertyType;
+typedef int cublasMath_t;
 typedef struct cublasContext* cublasHandle_t;
 enum {
   CUBLAS_STATUS_SUCCESS = 0,
@@ -47,6 +48,7 @@ enum {
   CUBLAS_OP_T = 1,
   CUBLAS_COMPUTE_32F = 68,
   CUBLAS_GEMM_DEFAULT = -1,
+  CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16,
   CUDA_R_32F = 0,
   CUDA_R_16BF = 14,
   MAJOR_VERSION = 0,

@@ -42,6 +42,10 @@ impl Cublas {
         };
         // SAFETY: the stream is of the handle's context.
         unsafe { call!(CUBLAS, blas::cublasSetStream_v2(handle, context.stream.cast())) }?;
+        // By default, a GEMM that splits its inner dimension may add the parts in the result's bf16.
+        let mode = blas::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        // SAFETY: the handle is live.
+        unsafe { call!(CUBLAS, blas::cublasSetMathMode(handle, mode)) }?;
         Ok(this)
     }
 
