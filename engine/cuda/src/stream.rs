@@ -296,8 +296,8 @@ impl Stream {
     /// `arguments` must be the kernel's, with addresses of this stream's that hold all it touches.
     pub(crate) unsafe fn launch(&self, kernel: impl Into<Kernel>, grid: Grid, arguments: &[u64]) {
         if !grid.blocks.contains(&0) {
-            // SAFETY: the caller vouches for it, and no failed allocation comes this far.
             self.queue(|driver| {
+                // SAFETY: the caller vouches for it, and no failed allocation comes this far.
                 self.switches.excuse(unsafe { driver.launch(kernel.into(), grid, arguments) })
             });
         }

@@ -210,8 +210,9 @@ impl<'a> FusedNode<'a> {
         };
         let grad_inputs = match self.role {
             Role::Add { .. } => {
-                let grad = into_f32(device, into_owned(device, grad_outputs.swap_remove(0)));
-                return Ok(vec![Arc::new(grad); 2]);
+                let grad = into_owned(device, grad_outputs.swap_remove(0));
+                let grad = Arc::new(into_f32(device, grad));
+                return Ok(vec![grad; 2]);
             }
             Role::Norm { weight, norm } => {
                 let Some(earlier) = earlier.take() else {

@@ -8,6 +8,9 @@ use serde_json::Value;
 use super::{LoraDelta, scale, unsupported};
 use crate::weights::{StoredTensor, WeightsReader};
 
+/// A tensor that holds part of a parameter: its name, whether it is transposed, and the rows before it.
+type Holder = (String, bool, usize);
+
 const GATE_UP: &str = "gate_up_proj";
 const DOWN: &str = "down_proj";
 
@@ -91,7 +94,7 @@ impl WeightsReader {
         module: &str,
         parameter: &str,
         [outputs, inputs]: [usize; 2],
-    ) -> Option<(usize, Vec<(String, bool, usize)>)> {
+    ) -> Option<(usize, Vec<Holder>)> {
         let (parts, granite_name): (&[&str], _) = match parameter {
             GATE_UP => (&["gate_proj", "up_proj"], "input_linear.weight"),
             _ => (&[DOWN], "output_linear.weight"),
