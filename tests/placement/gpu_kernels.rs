@@ -56,7 +56,8 @@ fn products_with_an_odd_vocabulary_agree_with_the_cpu() {
 #[test]
 fn a_row_that_is_scattered_to_many_times_gets_them_all() {
     // Row 1 gets 150 rows, which take three rounds of bands, row 0 nine and row 2 one.
-    let target = |row: usize| Some(if row % 17 == 0 && row < 150 { 0 } else { 1 + row / 159 });
+    let target =
+        |row: usize| Some(if row.is_multiple_of(17) && row < 150 { 0 } else { 1 + row / 159 });
     let rows = Vec::from_iter((0..160).map(target).chain([None]));
     let sums = |device: &dyn Device| {
         let from = device.upload(&Vec::from_iter((0..161 * 3_u16).map(f32::from)));
