@@ -30,6 +30,7 @@ TWO_BLOCKS = 255
 PLAIN = ("attend_forward", "attend_queries_backward", "attend_keys_backward")
 FAST = ("flash_forward", "flash_decode", "flash_queries_backward", "flash_keys_backward")
 TILED = PLAIN + FAST
+GROUPED = ("grouped_forward", "grouped_input_gradient", "grouped_weight_gradient")
 # The flags of `rollgraph kernels` for each kind of attention, and the heads that are sampled of it.
 KINDS = {"fast": ["--fast"], "plain": [], "f32": ["--exact"]}
 SAMPLE = [("fast", 64), ("fast", 128), ("fast", 256), ("plain", 512), ("f32", 128)]
@@ -151,6 +152,8 @@ def register_limit(kernel: Kernel, module: Module) -> int:
     if kernel.name.startswith("delta_sweep_"):
         # A part of a recurrent state stays in registers.
         return THREE_BLOCKS
+    if kernel.name in GROUPED:
+        return 2 * GENERAL_REGISTERS
     if kernel.name not in TILED:
         return GENERAL_REGISTERS
     if kernel.name.endswith("backward"):
@@ -171,7 +174,7 @@ def failures(kernel: Kernel, module: Module) -> dict[str, str]:
         found["registers"] = f"{kernel.registers}, above {limit}"
     if generic := kernel.count("LD", "ST"):
         found["generic access"] = f"{generic} loads or stores; see ASSUME_GLOBAL in gpu.h"
-    if kernel.name in TILED and not kernel.count("HMMA"):
+    if kernel.name in TILED + GROUPED and not kernel.count("HMMA"):
         found["tensor cores"] = "no HMMA"
     if kernel.name in PLAIN:
         # `load` asks for four rows at once, with one instruction for each 32 of up to 128 values.

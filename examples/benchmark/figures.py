@@ -122,6 +122,15 @@ class Figures:
         yield compared(name, "peak GB", gigabytes, "the limit", LORA_MEMORY_GB, ".2f")
         yield Row(name, "s a step", f"{measured['step_seconds']:.2f}")
 
+    def experts(self) -> Iterator[Row]:
+        """1 prompt × 8 samples × 32 new tokens on Granite 3.1 1B-A400M with LoRA, against TRL"""
+        model = "ibm-granite/granite-3.1-1b-a400m-instruct"
+        work = self.work(
+            model=model, prompts_per_step=1, new_tokens=32, timed_steps=1, lora_rank=16
+        )
+        # TRL keeps about 10 MB a token for the backward pass, beside two copies of the experts.
+        yield self.against_trl("GRPO, Granite MoE, LoRA", work, micro_batches=2)
+
     def work(self, **sizes: Any) -> Workload:
         work = Workload(**sizes)
         work = replace(work, model=self.model or work.model)
@@ -160,6 +169,7 @@ FIGURES: dict[str, Callable[[Figures], Iterator[Row]]] = {
     "generation": Figures.generation,
     "gap": Figures.logprob_gap,
     "lora": Figures.lora,
+    "moe": Figures.experts,
 }
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import torch
 import trl
 import workloads
@@ -31,7 +32,21 @@ def trainer(work: workloads.Workload, data: Any, dtype: str, micro_batches: int,
         )
         return trl.DPOTrainer(work.model, args=config, train_dataset=data)
     config = grpo_config(work, workloads.KL_COEF, common)
-    return trl.GRPOTrainer(work.model, workloads.share_of_digits, args=config, train_dataset=data)
+    reward, adapters = workloads.share_of_digits, lora(work.lora_rank) if work.lora_rank else None
+    return trl.GRPOTrainer(
+        work.model, reward, args=config, train_dataset=data, peft_config=adapters
+    )
+
+
+def lora(rank: int) -> Any:
+    """What `all-linear` adapts in Rollgraph, for a model whose MLPs are all experts."""
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=workloads.LORA_ALPHA,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
 
 
 def main() -> None:

@@ -92,6 +92,8 @@ class Systems:
         elif work.graph == "grpo":
             params |= training | {"temperature": 1.0, "kl_coef": workloads.KL_COEF}
             words.append(f"--reward=python:{HERE / 'workloads.py'}:share_of_digits")
+        if work.lora_rank:
+            params |= {"lora_rank": work.lora_rank, "lora_alpha": workloads.LORA_ALPHA}
         return words + [f"--set={name}={value}" for name, value in params.items()]
 
     def rollgraph(self, work: Workload, *flags: str, precision: str = "") -> Measurement:

@@ -10,6 +10,7 @@ WARM_UP_STEPS = 1
 LEARNING_RATE = 1e-6
 KL_COEF = 0.04
 BETA = 0.1
+LORA_ALPHA = 32
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Workload:
     timed_steps: int = 3
     # The rows start over after this many. By default, none comes twice.
     distinct_rows: int | None = None
+    # Above 0, LoRA on attention and on each expert. The model must be a mixture of experts.
+    lora_rank: int = 0
 
     @property
     def steps(self) -> int:

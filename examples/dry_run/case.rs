@@ -1,4 +1,4 @@
-//! GRPO on Qwen2.5's shapes, on GPUs of 80 GB that compute nothing.
+//! GRPO on Qwen's shapes, on GPUs of 80 GB that compute nothing.
 
 use rollgraph::{Graph, Job, Precision, Result, Settings};
 use rollgraph_cuda_host::dry_run::{self, Counts};
@@ -26,7 +26,7 @@ pub struct Outcome {
     pub counts: Counts,
 }
 
-/// A folder with the config of Qwen2.5 of this `size`, and with prompts of 128 tokens.
+/// A folder with the config of Qwen2.5 of this `size`, or of Qwen3-30B-A3B, and with prompts of 128 tokens.
 pub fn qwen(size: &str) -> TempDir {
     let (hidden, ffn, layers, heads, kv_heads, vocab, tied) = match size {
         "0.5B" => (896, 4864, 24, 14, 2, 151_936, true),
@@ -36,11 +36,19 @@ pub fn qwen(size: &str) -> TempDir {
         "3.6B" => (2048, 11_008, 43, 16, 2, 151_936, true),
         "7B" => (3584, 18_944, 28, 28, 4, 152_064, false),
         "Qwen1.5-7B" => (4096, 11_008, 32, 32, 32, 151_936, false),
-        _ => panic!("there is no model {size}: write 0.5B, 1.5B, 3B, 3.6B, 7B or Qwen1.5-7B"),
+        "30B-A3B" => (2048, 6144, 48, 32, 4, 151_936, false),
+        _ => panic!(
+            "there is no model {size}: write 0.5B, 1.5B, 3B, 3.6B, 7B, 30B-A3B or Qwen1.5-7B"
+        ),
     };
-    let config = json!({"model_type": "qwen2", "hidden_size": hidden, "intermediate_size": ffn,
+    let mut config = json!({"model_type": "qwen2", "hidden_size": hidden, "intermediate_size": ffn,
         "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
         "vocab_size": vocab, "tie_word_embeddings": tied, "max_position_embeddings": 32_768});
+    if size == "30B-A3B" {
+        let keys = json!({"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 128,
+            "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true});
+        config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    }
     let row = |row: usize| format!("{}\n", json!({"prompt": format!("{row:x<PROMPT_BYTES$}")}));
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();

@@ -15,13 +15,14 @@ const STEPS: u64 = 2;
 const ERROR_MAX: f64 = 0.1;
 /// The params of every case, unless it overrides them. Each prompt has eight responses.
 const USUAL: &str = "prompts_per_step=64 max_new_tokens=512";
-const CASES: [&str; 6] = [
+const CASES: [&str; 7] = [
     "0.5B 1 colocated",
     "1.5B 1 colocated",
     "7B 1 colocated lora_rank=16",
     "7B 8 colocated",
     "7B 8 split",
     "7B 1 colocated lora_rank=16 prompts_per_step=8 max_new_tokens=4096",
+    "30B-A3B 8 colocated lora_rank=16",
 ];
 
 fn main() -> ExitCode {

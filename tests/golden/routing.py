@@ -26,6 +26,11 @@ SPLIT = (4, "pp = 2, ep = 2")
 # With so many choices a token, the experts take a batch in several rounds.
 MANY = {"num_experts": 260, "num_experts_per_tok": 230, "moe_intermediate_size": 2}
 FAMILIES["many_rounds"] = Family("qwen3_moe", {**MANY, "num_hidden_layers": 2})
+# These sizes suit the grouped GEMMs on tensor cores. Every expert is chosen, so rounding flips none.
+ALIGNED = {"hidden_size": 48, "intermediate_size": 16, "num_hidden_layers": 2}
+FAMILIES["aligned"] = Family(
+    "granitemoe", {**ALIGNED, "num_local_experts": 3, "num_experts_per_tok": 3}
+)
 
 
 def routers(model: Any) -> list[Any]:
@@ -64,7 +69,9 @@ def forced_logprobs(model: Any, sample: Sample, choices: list[Tensor]) -> Tensor
 
 def check_aux_loss(case: Case) -> Checks:
     """transformers takes the step as one padded batch, and we take it in small micro-batches."""
-    flags = f"--steps 1 --set update.router_aux_loss_coef={AUX_LOSS_COEF} --set micro_batch_tokens=40"
+    flags = (
+        f"--steps 1 --set update.router_aux_loss_coef={AUX_LOSS_COEF} --set micro_batch_tokens=40"
+    )
     run, actor = case.grpo("aux", SPLIT, flags), case.load(case.model)
     due = replay(actor, None, read_groups(run, 1))
     rows = [torch.tensor(own.prompt + own.response[:-1]) for own in samples_of(run, 1)]
@@ -147,13 +154,24 @@ def check_rounds(case: Case) -> Checks:
     yield case.agrees(case.grpo("ep", (2, "ep = 2")), "ep = 2")
 
 
+def check_gpus(case: Case) -> Checks:
+    """Expert parallelism on the stand-ins for NVIDIA's libraries, if there are any."""
+    if case.stand_ins is None:
+        return
+    yield case.agrees(case.grpo("gpus", SPLIT, gpus=True), f"CUDA, {SPLIT[1]}")
+    run = case.grpo("bf16", (2, "ep = 2, zero = 1"), "--steps 1 --precision bf16", gpus=True)
+    actor = case.load(case.model)
+    due = replay(actor, None, read_groups(run, 1))
+    yield compare("CUDA, bf16, ep = 2", run, 1, due, actor, case.load(run / "model"), (0.5, 0.25))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rollgraph")
-    parser.add_argument(
-        "rows", nargs="*", default=["qwen3_moe", "granitemoe", "gpt_oss", "many_rounds"]
-    )
-    parser.set_defaults(stand_ins=None)
+    special = {"many_rounds": [check_rounds], "aligned": [check_gpus]}
+    usual = [check_aux_loss, check_replay, check_files]
+    parser.add_argument("rows", nargs="*", default=["qwen3_moe", "granitemoe", "gpt_oss", *special])
+    parser.add_argument("--stand-ins", type=Path, help="what engine/cuda/host/libraries/build made")
     arguments, failed = parser.parse_args(), False
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -161,8 +179,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.rows:
             case = Case(arguments, name, Path(scratch) / name)
-            usual = [check_aux_loss, check_replay, check_files]
-            for check in [check_rounds] if name == "many_rounds" else usual:
+            for check in special.get(name, usual):
                 for passed, measured in check(case):
                     print("ok    " if passed else "FAILED", f"{name}: {measured}", flush=True)
                     failed |= not passed

@@ -3,6 +3,7 @@
 mod api;
 mod case;
 mod equivalence;
+mod experts;
 mod faults;
 mod gpu_kernels;
 mod gpu_storage;

@@ -25,8 +25,10 @@ pub fn random_device_mesh(rng: &mut Rng, devices: usize, model: &Architecture) -
     let layout = loop {
         let tp = rng.usize(1..=model.tp_max());
         let pp = rng.usize(1..=model.layers());
-        let layout = Layout { dp: rng.usize(1..=devices), tp, pp, ep: 1, zero: rng.u8(0..=3) };
-        if layout.ranks() <= devices {
+        let dp = rng.usize(1..=devices);
+        let ep = model.routing().map_or(1, |routing| rng.usize(1..=routing.experts / tp));
+        let layout = Layout { dp, tp, pp, ep, zero: rng.u8(0..=3) };
+        if layout.ranks() <= devices && dp.is_multiple_of(ep) {
             break layout;
         }
     };
@@ -155,6 +157,7 @@ fn any_two_layouts_reshard_exactly_with_the_fewest_bytes() {
         architecture("llama3", Purpose::Language),
         architecture("qwen3", Purpose::Language),
         architecture("gpt2", Purpose::Language),
+        architecture("gpt_oss", Purpose::Language),
     ];
     for seed in 0..150 {
         let mut rng = Rng::with_seed(seed);

@@ -53,6 +53,12 @@ fn a_7b_model_fits_in_full_on_eight_gpus_under_both_presets() {
 }
 
 #[test]
+fn qwen3_30b_a3b_fits_on_eight_gpus_with_lora() {
+    let layouts = run("30B-A3B", 8, "colocated", "lora_rank=16 max_new_tokens=3").layouts;
+    assert!(layouts.contains("update dp8,ep8"), "{layouts}");
+}
+
+#[test]
 fn a_model_a_little_too_large_fits_on_one_gpu_by_offloading() {
     let Outcome { layouts, counts, .. } = run("3.6B", 1, "colocated", "");
     assert_eq!(layouts, "generate dp1; reference dp1,offload; update dp1,offload");

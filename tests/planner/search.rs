@@ -108,3 +108,17 @@ fn a_plan_must_fit_responses_that_run_to_their_limit_or_the_last_position() {
     assert!((needed("max_new_tokens=3896") / full - 1.0).abs() < 0.01);
     assert_eq!(needed("min_new_tokens=100000000 max_new_tokens=100000000"), full);
 }
+
+#[test]
+fn the_search_splits_experts_that_no_device_can_hold() {
+    // With one layer and one KV head, the only other way to split the weights is ZeRO 3.
+    let model = config(1024, 1, 1);
+    let path = model.path().join("config.json");
+    let dense = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(path, dense.replace("\"llama\"", "\"qwen3_moe\",\"num_experts\":2048")).unwrap();
+    let params = format!("{PARAMS} kl_coef=0");
+    let found = planner("grpo", &model, &params, h100s(2, 70.0)).search(0).unwrap();
+    let text = found.placement.to_toml();
+    assert!(found.prediction.shortfall_bytes == 0 && text.contains("ep = 2"), "{text}");
+    assert_eq!(Placement::from_toml(&text, "found", 2).unwrap().to_toml(), text);
+}

@@ -70,6 +70,9 @@ DEVICE void stage_plain(float* to, struct Values from, i64 stride, int transpose
 KERNEL(grouped_gemm_plain, 256, struct GroupedGemm gemm; i64 mode, rounds_to_bf16;) {
   struct GroupedTile tile = tile_of_block(a.gemm, (int)a.mode, GROUPED_ROWS);
   if (tile.rows <= 0 || tile.depth <= 0) return;
+  ASSUME_GLOBAL(tile.c.tagged);
+  ASSUME_GLOBAL(tile.left.tagged);
+  ASSUME_GLOBAL(tile.right.tagged);
   float *left = shared, *right = shared + PLAIN_DEPTH * PLAIN_STRIDE, sums[4][4] = {{0.0f}};
   int row = threadIdx.x / 16, col = threadIdx.x % 16, is_inside = row < tile.rows && col < tile.cols;
   for (i64 first = 0; first < tile.depth; first += PLAIN_DEPTH) {

@@ -15,6 +15,7 @@ use rollgraph_shape::{Architecture, Op, Unit, even_share};
 
 use super::top_logprobs::TopLogprobs;
 use super::{CachedSequence, Decoder, InFlightPass, RunningSequence};
+use crate::batch::PrefixHash;
 use crate::kv_cache::{KvCache, pages_to_extend};
 use crate::mesh::Mesh;
 use crate::policy::Policy;
@@ -77,6 +78,8 @@ struct Row {
     ahead: VecDeque<usize>,
     /// The number of passes that it takes part in, unless it stops.
     passes: usize,
+    /// The token of the pass in flight, if the response has left and counts that token as cached.
+    caught_up: Option<PrefixHash>,
 }
 
 impl Row {
@@ -159,14 +162,17 @@ impl Decoder {
         let BurstOutputs { sampled, reported } = bursts.finish_pass(&mut self.burst_state)?;
         let mut choices = reported.chunks((reported.len() / sampled.len()).max(1));
         for row in &mut burst.rows {
-            let choices = choices.next();
+            let choices = choices.next().filter(|_| !mesh.device.is_meta());
+            if let Some((hash, choices)) = row.caught_up.take().zip(choices) {
+                self.routes.insert(hash, choices);
+            }
             let sequence = row.seq_id.and_then(|seq_id| self.sequences.get_mut(&seq_id));
             let Some(RunningSequence { response, cached: Some(cached), .. }) = sequence else {
                 row.seq_id = None;
                 continue;
             };
             row.advance(cached, &response.ids, &mut self.cache);
-            if let Some(choices) = choices.filter(|_| !mesh.device.is_meta()) {
+            if let Some(choices) = choices {
                 self.routes.insert(cached.hash, choices);
             }
         }
@@ -205,6 +211,7 @@ impl Decoder {
         row.seq_id = None;
         if burst.in_flight > 0 && burst.passes_started <= row.passes {
             row.advance(cached, &sequence.response.ids, &mut self.cache);
+            row.caught_up = Some(cached.hash);
         }
     }
 
@@ -267,6 +274,7 @@ impl Decoder {
                 context,
                 ahead,
                 passes: sequence.passes(passes),
+                caught_up: None,
             });
             // A burst updates states in place, also with a response's first token.
             if let Some((own, of_prompt)) = cached.states().filter(|_| cached.tokens == 0) {

@@ -37,7 +37,7 @@ fn running_responses_go_on_while_a_prompt_is_prefilled() {
 
         decoder.add(&Request { prompt: &long[1..], keys: vec![3] });
         step(&mut decoder);
-        (0..3).for_each(|id| decoder.cancel(id));
+        (0..3).for_each(|id| drop(decoder.cancel(id)));
         while decoder.is_busy() {
             step(&mut decoder);
         }

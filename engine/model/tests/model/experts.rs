@@ -1,9 +1,10 @@
-//! Routing replay, the load on the experts, and experts in fewer bits.
+//! Routing replay, the load on the experts, and experts in fewer bits or with adapters.
 
 use rollgraph_device::DType;
 use rollgraph_model::{
     Replay, RouterLoad, RouterTraining, accumulate_routed_gradients, score_replaying,
 };
+use rollgraph_shape::Lora;
 
 use super::*;
 
@@ -87,5 +88,22 @@ fn experts_in_fewer_bits_compute_with_the_values_that_they_stand_for() {
             });
             assert_close(&found, &expected, 1e-4, &format!("{} in {dtype:?}", model.name));
         }
+    });
+}
+
+#[test]
+fn an_average_takes_each_expert_with_its_own_adapter() {
+    for_each_mixture(|model| {
+        let Model { mesh, files, .. } = model;
+        let mut architecture = Architecture::clone(model.weights.architecture());
+        architecture.adapt(Lora { rank: 2, alpha: 4.0, seed: 0 });
+        let mut adapted = Weights::load(mesh, &Arc::new(architecture), files).unwrap();
+        let mut optimizer = model.accumulate(&adapted, false);
+        model.step(&mut adapted, &mut optimizer, 0.05);
+        let mut average = model.copy();
+        average.ema_update(mesh, &adapted, 1.0).unwrap();
+        let [found, expected, base] =
+            [&average, &adapted, &model.weights].map(|weights| loss(&model.scores(weights)));
+        assert!((found - expected).abs() < 1e-4 * (base - expected).abs(), "{}", model.name);
     });
 }

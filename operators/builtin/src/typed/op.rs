@@ -269,6 +269,8 @@ operators! {
         micro_batch_tokens("micro_batch_tokens": Integer);
         /// What to compute for each token. Default: `"logprob"`.
         measure("measure": LogprobMeasure);
+        /// In a mixture of experts, send each token that this model sampled to the experts that the sampler chose (routing replay). Default: `true`.
+        replay_routing("replay_routing": Bool);
     }
     /// Gives a critic's value of the state before each token.
     node Values = "values" -> ["old_value"] {
@@ -415,6 +417,10 @@ operators! {
         mini_batches("mini_batches": Integer);
         /// In place of `mini_batches`: the most prompts in a mini-batch, each with all its samples; 0 is off. Default: `0`.
         mini_batch_size("mini_batch_size": Integer);
+        /// In a mixture of experts, send each token that this model sampled to the experts that the sampler chose (routing replay). Default: `true`.
+        replay_routing("replay_routing": Bool);
+        /// In a mixture of experts, the weight of the routers' load-balancing loss over each mini-batch; above 0 it takes one more forward pass. Default: `0.0`.
+        router_aux_loss_coef("router_aux_loss_coef": Number);
         /// The most tokens in a micro-batch (one forward pass); 0 is 2048 on CPUs and 16384 on GPUs. Default: `0`.
         micro_batch_tokens("micro_batch_tokens": Integer);
     }

@@ -128,6 +128,7 @@ pub(super) fn optimizer(
     for key in ["beta1", "beta2", "epsilon"] {
         draft.key_if("update", key, recipe.number(&format!("adam_{key}"))?);
     }
+    draft.key_if("update", "router_aux_loss_coef", recipe.number("router_aux_loss_coef")?);
     match recipe.text("optim")? {
         Some(name) if name.contains("adamw") && name.contains("8bit") => {
             draft.param("optimizer_bits", 8)
