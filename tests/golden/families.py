@@ -294,6 +294,8 @@ def check_gpus(case: Case) -> Checks:
     if case.stand_ins is None:
         return
     yield case.agrees(case.grpo("gpus", TP_AND_PP, gpus=True), f"CUDA, {TP_AND_PP[1]}")
+    if not case.family.in_bf16:
+        return
     run = case.grpo("bf16", (1, "dp = 1"), "--steps 1 --precision bf16", gpus=True)
     # What rounding does differs greatly between these models, so transformers' own error in bf16
     # sets the limits.

@@ -43,6 +43,8 @@ class Family:
     # The endings of the names of tensors that get smaller values, or attention would be all but
     # one-hot.
     damped: tuple[str, ...] = ()
+    # Whether its step is also compared in bf16.
+    in_bf16: bool = True
 
     def config(self) -> Any:
         keys = SIZES | self.keys
@@ -178,8 +180,17 @@ FAMILIES: dict[str, Family] = {
         },
         damped=("norm.weight", "q_proj.weight", "k_proj.weight"),
     ),
-    "gemma4": Family("gemma4_text", SMALL_GEMMA4, damped=QK_NORMS),
-    "gemma4_moe": Family("gemma4_text", SMALL_GEMMA4 | GEMMA4_EXPERTS, EP, damped=QK_NORMS),
+    # With five values in a layer's own embedding, bf16 can move one token's log-prob by a whole nat.
+    # So bf16 is compared on the next row, which is too large to be a fixture.
+    "gemma4": Family("gemma4_text", SMALL_GEMMA4, damped=QK_NORMS, in_bf16=False),
+    "gemma4_wide": Family(
+        "gemma4_text",
+        SMALL_GEMMA4 | {"hidden_size_per_layer_input": 21},
+        damped=(*QK_NORMS, "per_layer_input_gate.weight"),
+    ),
+    "gemma4_moe": Family(
+        "gemma4_text", SMALL_GEMMA4 | GEMMA4_EXPERTS, EP, damped=QK_NORMS, in_bf16=False
+    ),
     "gemma4_vision": Family(
         "gemma4", LARGE_GEMMA4, outer={"vision_config": GEMMA4_VISION}, damped=QK_NORMS
     ),
