@@ -150,7 +150,10 @@ QWEN3_5_VISION: dict[str, Any] = {
 EP = ((2, "dp = 2, ep = 2"), (4, "tp = 2, ep = 2, zero = 1"), (4, "ep = 2, zero = 3"))
 QWEN3_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
 EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 9}
-QWEN3_5_MOE = QWEN3_5 | QWEN3_MOE | {"shared_expert_intermediate_size": 13}
+# The norm of a head that reads almost nothing magnifies rounding. With the usual epsilon,
+# transformers' own log-probs of such a model can differ by 1e-4 between f32 and f64.
+SMOOTH_QWEN3_5 = QWEN3_5 | {"rms_norm_eps": 1e-3}
+QWEN3_5_MOE = SMOOTH_QWEN3_5 | QWEN3_MOE | {"shared_expert_intermediate_size": 13}
 
 FAMILIES: dict[str, Family] = {
     "phi3": Family("phi3", {"sliding_window": 20, **longrope(2, 256, partial_rotary_factor=0.7)}),
@@ -203,7 +206,7 @@ FAMILIES: dict[str, Family] = {
         auto=AutoModelForImageTextToText,
     ),
     "qwen3_5_text": Family(
-        "qwen3_5_text", QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}
+        "qwen3_5_text", SMOOTH_QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}
     ),
     "qwen3_5_moe": Family(
         "qwen3_5_moe",
@@ -250,6 +253,9 @@ def randomize(name: str, model: Any) -> None:
                 tensor.normal_(1.0, 0.2)
             else:
                 tensor.normal_(0.0, 0.25)
+            # Qwen3.5 adds one to these weights, so this gives them the other families' scale.
+            if name.startswith("qwen3_5") and key.endswith("layernorm.weight"):
+                tensor -= 1.0
             if key.endswith(FAMILIES[name].damped):
                 tensor *= 0.4
 
