@@ -154,6 +154,9 @@ def register_limit(kernel: Kernel, module: Module) -> int:
         return THREE_BLOCKS
     if kernel.name in GROUPED:
         return 2 * GENERAL_REGISTERS
+    if kernel.name == "gemm_invariant_wide":
+        # One block of 256 threads keeps 128 by 128 sums.
+        return TWO_BLOCKS
     if kernel.name not in TILED:
         return GENERAL_REGISTERS
     if kernel.name.endswith("backward"):

@@ -56,7 +56,8 @@ pub fn qwen(size: &str) -> TempDir {
     folder
 }
 
-/// Takes `steps` on `gpus` GPUs under a `preset`, with `params` such as `lora_rank=16 kl_coef=0`.
+/// Takes `steps` on `gpus` GPUs under a `preset`, with `params` such as `lora_rank=16 kl_coef=0`,
+/// among which `--batch-invariant` may be.
 /// Every response runs to its limit.
 pub fn run(size: &str, gpus: usize, preset: &str, params: &str, steps: u64) -> Result<Outcome> {
     let folder = qwen(size);
@@ -73,6 +74,7 @@ pub fn run(size: &str, gpus: usize, preset: &str, params: &str, steps: u64) -> R
         graph.set(name, value)?;
     }
     let mut settings = Settings::default();
+    settings.batch_invariant = params.split_whitespace().any(|word| word == "--batch-invariant");
     settings.gpus = Some(dry_run::gpus::<CARD_BYTES>(&format!("cuda:0-{}", gpus - 1))?);
     settings.devices = gpus;
     settings.memory = Some(CARD_BYTES);

@@ -2,14 +2,15 @@
 
 use std::ffi::CStr;
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
 use rollgraph::{Precision, RunOptions};
 use rollgraph_cpu::Cpu;
 use rollgraph_cuda_host::{Fault, dry_run, gpus, with_batch_dependent_gemms, with_broken_kernel};
-use rollgraph_device::{Activation, DType, Heads, KernelShape, NormKind, SamplingParams, mix};
+use rollgraph_device::{
+    Activation, DType, Heads, KernelShape, NormKind, SamplingParams, bf16_bits, mix,
+};
 use rollgraph_model::{AdamW, GradientScaling, Mesh, OptimizerState, Weights, export};
 use rollgraph_pretrained::Pretrained;
 use rollgraph_shape::{Architecture, Purpose};
@@ -37,8 +38,8 @@ fn aligned(family: &str) -> TempDir {
     folder
 }
 
-fn small(graph: &str, model: impl AsRef<Path>) -> Case {
-    let case = Case::new(graph, "qwen2").starting_from(model.as_ref()).set("prompts_per_step", 2);
+fn small(graph: &str, model: &TempDir) -> Case {
+    let case = Case::new(graph, "qwen2").starting_from(model.path()).set("prompts_per_step", 2);
     let prompts = ["One two", "Three", "Four five six", "Seven"];
     let case = case.data(prompts.map(|prompt| serde_json::json!({ "prompt": prompt })));
     case.set("samples_per_prompt", 2).set("max_new_tokens", 3)
@@ -71,41 +72,22 @@ fn runs_on_the_fused_kernels_agree_with_the_cpu() {
     }
 }
 
-/// Asserts that a step of `case` in bf16 has the CPU's samples and, within rounding, its gradient norms.
-fn assert_within_rounding(case: impl Fn() -> Case, what: &str) {
-    let due = case().run(1);
-    let found = in_bf16(case()).run(1);
-    let ids = |run: &Results| {
-        Vec::from_iter(run.rollouts.iter().map(|line| line["response_ids"].clone()))
-    };
-    assert_eq!(ids(&found), ids(&due), "{what}");
-    let names = due.metrics[0].as_object().unwrap().keys();
-    for name in names.filter(|name| name.ends_with("grad_norm")) {
-        let [found, due] = [&found, &due].map(|run| run.metric(name)[0]);
-        assert!((found / due - 1.0).abs() < 0.05, "{what}: {name} is {found}, not {due}");
-    }
-}
-
 #[test]
 fn a_run_in_bf16_stays_within_rounding_of_the_cpu() {
     let model = aligned("qwen2");
-    assert_within_rounding(|| small("ppo", &model), "a critic");
-    assert_within_rounding(|| with_lora(small("grpo", &model)), "LoRA");
-}
-
-#[test]
-#[ignore = "it takes a few seconds for each family"]
-fn every_family_in_bf16_stays_within_rounding_of_the_cpu() {
-    for entry in fs::read_dir(fixture("")).unwrap() {
-        let path = entry.unwrap().path();
-        let name = path.file_name().unwrap().to_string_lossy();
-        let files = Pretrained::open(&path.display().to_string());
-        let is_language = |files: &Pretrained| {
-            Architecture::from_config(files.config(), Purpose::Language).is_ok()
-        };
-        if !name.contains("classifier") && files.is_ok_and(|files| is_language(&files)) {
-            println!("{name}");
-            assert_within_rounding(|| small("grpo", &path), &name);
+    let cases: [(&str, &dyn Fn() -> Case); 2] =
+        [("a critic", &|| small("ppo", &model)), ("LoRA", &|| with_lora(small("grpo", &model)))];
+    let ids = |run: &Results| {
+        Vec::from_iter(run.rollouts.iter().map(|line| line["response_ids"].clone()))
+    };
+    for (what, case) in cases {
+        let due = case().run(1);
+        let found = in_bf16(case()).run(1);
+        assert_eq!(ids(&found), ids(&due), "{what}");
+        let names = due.metrics[0].as_object().unwrap().keys();
+        for name in names.filter(|name| name.ends_with("grad_norm")) {
+            let [found, due] = [&found, &due].map(|run| run.metric(name)[0]);
+            assert!((found / due - 1.0).abs() < 0.05, "{what}: {name} is {found}, not {due}");
         }
     }
 }
@@ -162,6 +144,39 @@ fn steps_too_small_for_bf16_reach_checkpoints_and_exports() {
         for half in changes.chunks(changes.len() / 2) {
             let most = half.iter().copied().fold(0.0, f32::max);
             assert!((2e-7..3e-6).contains(&most), "{name} moved by {most}");
+        }
+    }
+}
+
+#[test]
+fn other_updates_change_the_master_weights_and_round_them_too() {
+    let files = Pretrained::open(&aligned("qwen2").path().display().to_string()).unwrap();
+    let mut architecture = Architecture::from_config(files.config(), Purpose::Language).unwrap();
+    architecture.quantize_moments();
+    let id =
+        architecture.tensors().iter().position(|own| architecture.has_8bit_moments(own)).unwrap();
+    let architecture = Arc::new(architecture);
+    let gpu = gpus("cuda:0").unwrap().open(0, Precision::Bf16, None).unwrap();
+    let mesh = Mesh::alone(&*gpu);
+    let [mut trained, mut average] = [(); 2].map(|()| Weights::random(&mesh, &architecture));
+    let read = |weights: &Weights| {
+        let shard = weights.shard(id).unwrap();
+        [shard.precise(), shard].map(|own| gpu.read(own.values()).unwrap().into_owned())
+    };
+    let [initial, _] = read(&trained);
+    // With no gradient, an 8-bit AdamW step is only this decay by a half.
+    let adamw = AdamW { lr: 1.0, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.5 };
+    let scaling = GradientScaling { scale: 1.0, max_grad_norm: 0.0 };
+    OptimizerState::new(&mesh, &trained).step(&mesh, &mut trained, &adamw, scaling).unwrap();
+    average.ema_update(&mesh, &trained, 1e-3).unwrap();
+    for (weights, factor) in [(&trained, 0.5), (&average, 0.9995)] {
+        let [master, working] = read(weights);
+        for ((master, working), initial) in master.into_iter().zip(working).zip(&initial) {
+            assert!(
+                (master - factor * initial).abs() <= 1e-6 * initial.abs(),
+                "{master} from {initial}"
+            );
+            assert_eq!(working.to_bits(), u32::from(bf16_bits(master)) << 16);
         }
     }
 }

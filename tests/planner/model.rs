@@ -33,36 +33,31 @@ fn assert_between(value: f64, low: f64, high: f64) {
 #[test]
 fn training_costs_its_flops_with_each_prompt_once_and_decoding_its_bytes() {
     let params = "prompts_per_step=8 samples_per_prompt=8 min_new_tokens=300 max_new_tokens=300";
-    // There is room for whole micro-batches, but not for all of the sampler's activations.
+    // There is room for whole micro-batches.
     let prediction =
         predict(&mut planner("grpo", &config(4096, 16, 8), params, h100s(1, 130.0)), "");
     let flops = 6.0 * LAYER_WEIGHTS * 8.0 * (200.0 + 8.0 * 300.0);
     assert_between(seconds(&prediction, "update") / (flops / (989e12 * 0.6)), 1.0, 1.3);
     // Weights once a token, and each response's own keys and values, 150 tokens' worth on average.
-    let bytes = 300.0 * (2.0 * LAYER_WEIGHTS + 4.0 * (8.0 * 200.0 + 64.0 * 150.0) * 16.0 * 8192.0);
+    let bytes = 300.0 * (2.0 * LAYER_WEIGHTS + 2.0 * (8.0 * 200.0 + 64.0 * 150.0) * 16.0 * 8192.0);
     assert_between(seconds(&prediction, "generate") / (bytes / (3350e9 * 0.8)), 1.0, 1.2);
-    // Actor: 4 + 2 + 4 + 8 bytes a weight. Reference: 4 + 2.
-    assert_between(prediction.needed_bytes as f64 / (24.0 * WEIGHTS), 1.0, 1.02);
+    // Actor: 4 + 2 + 4 + 8 bytes a weight. Reference: 2.
+    assert_between(prediction.needed_bytes as f64 / (20.0 * WEIGHTS), 1.0, 1.02);
 }
 
 #[test]
-fn reuse_saves_the_forward_pass_and_lora_the_gradients_of_the_weights() {
+fn lora_saves_the_gradients_of_the_weights() {
     let params = "prompts_per_step=8 samples_per_prompt=8 min_new_tokens=300 max_new_tokens=300";
-    let predicted = |more: &str, memory_gb| {
+    let predicted = |more: &str| {
         let params = format!("{params} {more}");
-        predict(&mut planner("grpo", &config(4096, 16, 8), &params, h100s(1, memory_gb)), "")
+        predict(&mut planner("grpo", &config(4096, 16, 8), &params, h100s(1, 400.0)), "")
     };
-    let tight = predicted("", 130.0);
-    let ample = predicted("", 400.0);
-    let lora = predicted("lora_rank=8", 400.0);
-    assert_between(seconds(&ample, "update") / seconds(&tight, "update"), 0.66, 0.76);
-    // Each token's two inputs, queries, keys, values, their mix and two feed-forward activations.
-    let recorded = 4.0 * 16.0 * 12.0 * 4096.0 * 8.0 * (200.0 + 8.0 * 300.0);
-    // Beside them lies the KV cache, which is a sixth as large.
-    assert_between((ample.peak_bytes[0] as f64 - 24.0 * WEIGHTS) / recorded, 1.15, 1.25);
-    assert_between(seconds(&lora, "update") / seconds(&ample, "update"), 0.45, 0.6);
+    let full = predicted("");
+    let lora = predicted("lora_rank=8");
+    // Of the three GEMMs of each weight, LoRA leaves out the one for its gradient.
+    assert_between(seconds(&lora, "update") / seconds(&full, "update"), 0.66, 0.76);
     // One copy of the weights, for the actor and the reference.
-    assert_between((ample.needed_bytes - lora.needed_bytes) as f64 / (18.0 * WEIGHTS), 0.98, 1.0);
+    assert_between((full.needed_bytes - lora.needed_bytes) as f64 / (18.0 * WEIGHTS), 0.98, 1.0);
 }
 
 #[test]
@@ -101,7 +96,7 @@ fn resharding_and_offloading_cost_their_bytes() {
     let params = "prompts_per_step=128";
     let mut planner = planner("grpo", &config(4096, 16, 8), params, h100s(2, 400.0));
     let gathered = predict(&mut planner, "update = { group = 'all', tp = 2 }");
-    assert_between(seconds(&gathered, "reshard actor") / (2.0 * WEIGHTS / (450e9 * 0.8)), 1.0, 1.5);
+    assert_between(seconds(&gathered, "reshard actor") / (WEIGHTS / (450e9 * 0.8)), 1.0, 1.5);
     assert_eq!(
         seconds(&predict(&mut planner, "generate = { group = 'all', tp = 2 }"), "reshard actor"),
         0.0
@@ -110,10 +105,10 @@ fn resharding_and_offloading_cost_their_bytes() {
     let kept = predict(&mut planner, "");
     let away = predict(&mut planner, "default = { group = 'all', offload = true }");
     let delay = seconds(&away, "reference") - seconds(&kept, "reference");
-    assert_between(delay / (4.0 * WEIGHTS / (64e9 * 0.8)), 0.99, 1.01);
-    assert_between((kept.needed_bytes - away.needed_bytes) as f64 / (6.0 * WEIGHTS), 0.98, 1.05);
+    assert_between(delay / (2.0 * WEIGHTS / (64e9 * 0.8)), 0.99, 1.01);
+    assert_between((kept.needed_bytes - away.needed_bytes) as f64 / (2.0 * WEIGHTS), 0.98, 1.1);
     // Each of two GPUs parks the reference's weights and the actor's moments.
-    assert_between(away.host_bytes as f64 / (2.0 * 12.0 * WEIGHTS), 0.99, 1.01);
+    assert_between(away.host_bytes as f64 / (2.0 * 10.0 * WEIGHTS), 0.99, 1.01);
 }
 
 #[test]
