@@ -168,7 +168,8 @@ impl Decoder {
     }
 
     /// Starts a request whose prompt's last row ends `pass` and is in `prefix`. All its responses
-    /// sample their first token from that row.
+    /// sample their first token from that row. Those whose recurrent state does not fit start as
+    /// preempted, since an idle decoder admits a request of any size.
     fn start(
         &mut self,
         request: WaitingRequest,
@@ -183,13 +184,16 @@ impl Decoder {
         let mut seen = SeenTokens::new(&settings.sampling);
         seen.extend(&prompt);
         for (seq_id, key) in siblings.clone().zip(keys) {
+            let fits = seq_id == first_response || self.cache.states.pages(1) <= self.free_pages();
+            self.preemptions += usize::from(!fits);
             let sequence = RunningSequence {
                 response: Response::default(),
                 key,
                 slot,
                 prompt: Arc::clone(&prompt),
                 siblings: siblings.clone(),
-                cached: Some(CachedSequence::after(Arc::clone(&prefix), &self.cache.states)),
+                cached: fits
+                    .then(|| CachedSequence::after(Arc::clone(&prefix), &self.cache.states)),
                 turn: 0..positions_left.min(settings.sampling.max_new_tokens - prior_tokens),
                 prior_tokens,
                 seen: seen.clone(),

@@ -61,6 +61,33 @@ fn a_long_prompt_in_chunks_holds_few_states_and_equals_one_pass() {
 }
 
 #[test]
+fn responses_whose_states_do_not_fit_wait_for_their_siblings() {
+    with_hybrid(|model| {
+        let Model { mesh, weights, .. } = model;
+        let request = Request { prompt: &model.ids[..5], keys: Vec::from_iter(0..8) };
+        let roomy = Sampling { max_new_tokens: 3, ..Sampling::default() };
+        let footprint = Footprint::new(weights.architecture(), Layout::SINGLE);
+        let state_pages = footprint.kv().state_pages();
+        let kv_cache_bytes = footprint.cache_bytes((2 + 3 * state_pages) * PAGE_TOKENS);
+        let tight = Sampling { kv_cache_bytes, ..roomy };
+        let mut decoder = Decoder::new(mesh, weights.architecture(), tight);
+        decoder.add(&request);
+        let mut stopped = decoder.step(&mut Policy::new(mesh, weights, 0)).unwrap();
+        // The prompt has taken a page and a state.
+        assert_eq!(decoder.take_preemptions(), 8 - (1 + 2 * state_pages) / state_pages);
+        let mut responses = vec![Default::default(); 8];
+        loop {
+            stopped.iter().for_each(|id| responses[*id] = decoder.take(*id));
+            if !decoder.is_busy() {
+                break;
+            }
+            stopped = decoder.step(&mut Policy::new(mesh, weights, 0)).unwrap();
+        }
+        assert_eq!(responses, model.generate(&[request], roomy)[0]);
+    });
+}
+
+#[test]
 fn a_stage_s_cache_counts_only_the_layers_that_attend_and_a_state_for_the_others() {
     let config = json!({"model_type": "qwen3_5_text", "num_hidden_layers": 24, "hidden_size": 1024,
         "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16});
