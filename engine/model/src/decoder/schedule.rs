@@ -70,6 +70,7 @@ impl Decoder {
             self.uncache_if_newly_long(seq_id);
             let sequence = &self.sequences[&seq_id];
             self.check_fits_alone(sequence.prompt.len(), sequence.response.ids.len())?;
+            let rows_before = pass.batch.ids.len();
             if sequence.cached.is_none() {
                 may_restore = may_restore
                     && self.can_restore(seq_id)
@@ -79,7 +80,8 @@ impl Decoder {
                     continue;
                 }
             }
-            self.schedule_tokens(seq_id, &mut pass);
+            let is_in_pass = pass.batch.ids.len() > rows_before;
+            self.schedule_tokens(seq_id, is_in_pass, &mut pass);
         }
         while self.can_start_next(slot)
             && self.fits_token_budget(&pass, slot, &self.slots[slot].waiting[0].prompt)
@@ -316,8 +318,10 @@ impl Decoder {
     }
 
     /// Adds a response's uncached tokens to `pass`, or the first chunk of them. A response for
-    /// which no page can be freed is itself preempted.
-    fn schedule_tokens(&mut self, seq_id: usize, pass: &mut ScheduledPass) {
+    /// which no page can be freed is itself preempted, unless its prompt `is_in_pass`, which
+    /// would then write to freed pages. Such a response lacks at most a page of a shared prefix and
+    /// the states that its chunks kept, and exceeds the budget by those.
+    fn schedule_tokens(&mut self, seq_id: usize, is_in_pass: bool, pass: &mut ScheduledPass) {
         let budget = self.sampling.max_batch_tokens;
         let chunk = match pass.has_prefill() {
             true => budget.saturating_sub(pass.batch.ids.len()).max(1),
@@ -334,6 +338,9 @@ impl Decoder {
                 continue;
             }
             let victim = self.victim(seq_id);
+            if victim == seq_id && is_in_pass {
+                break;
+            }
             self.preempt(victim);
             if victim == seq_id {
                 return;
