@@ -150,7 +150,8 @@ impl Decoder {
         let partial = |slot: usize| self.slots[slot].partial.as_ref();
         let others = (0..self.slots.len()).filter(|other| *other != slot).filter_map(partial);
         let promised = cached_sequences + others.map(|other| other.pages_to_come()).sum::<usize>();
-        let held = partial(slot).map_or(0, |own| own.pages());
+        // A partial prompt also has the state after its last chunk.
+        let held = partial(slot).map_or(0, |own| own.pages() + self.cache.states.pages(1));
         promised == 0 || pages + promised <= self.free_pages() + held
     }
 
