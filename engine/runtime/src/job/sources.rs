@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rollgraph_device::DType;
 use rollgraph_error::{Error, Result, info, warn};
 use rollgraph_pretrained::Pretrained;
+use rollgraph_shape::Architecture;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Job;
@@ -14,6 +15,18 @@ use crate::settings::Settings;
 /// The endings of tensors that a checkpoint may hold although no model reads them from it.
 const SPARE_TENSORS: [&str; 5] =
     ["inv_freq", ".attn.bias", ".attn.masked_bias", "lm_head.weight", "score.weight"];
+
+/// The tensors that a checkpoint may hold for layers that read another layer's keys and values.
+fn replaced_by_shared_kv(architecture: &Architecture) -> Vec<String> {
+    let ends = ["k_proj.weight", "k_proj.bias", "v_proj.weight", "v_proj.bias", "k_norm.weight"];
+    let mut names = Vec::new();
+    for (layer, block) in architecture.layer_blocks().iter().enumerate() {
+        if block.attention().is_some_and(|attention| attention.kv_source.is_some()) {
+            names.extend(ends.map(|end| format!("model.layers.{layer}.self_attn.{end}")));
+        }
+    }
+    names
+}
 
 /// Opens a model of the graph as its run first did.
 pub(crate) fn open(name: &str, settings: &Settings) -> Result<Pretrained> {
@@ -37,6 +50,7 @@ impl Job {
             let stored = copy.architecture.stored().iter();
             let names =
                 stored.flat_map(|own| own.names().map(str::to_owned).chain(own.expert_names()));
+            let names = names.chain(replaced_by_shared_kv(&copy.architecture));
             let used: BTreeSet<String> = names.filter_map(|name| weights.own_name(&name)).collect();
             let is_spare = |tensor: &str| {
                 files.carries(tensor) || SPARE_TENSORS.iter().any(|end| tensor.ends_with(end))
