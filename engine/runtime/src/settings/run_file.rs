@@ -108,8 +108,10 @@ fn differences(path: &str, was: Option<&Value>, now: Option<&Value>, lines: &mut
     let free = free || path.ends_with(".kv_cache_bytes") || path.ends_with(".micro_batch_tokens");
     // Data may move: the operator that reads it compares the rows themselves.
     let idle = path.ends_with(".help") || matches!(path, "graph.description" | "graph.task.data");
+    let is_off = |value: Option<&Value>| matches!(value.and_then(Value::as_str), Some("" | "none"));
+    let stays_off = path == "graph.params.quantize.default" && is_off(was) && is_off(now);
     match (was, now) {
-        _ if free || idle || was == now => {}
+        _ if free || idle || stays_off || was == now => {}
         (Some(Value::Table(was)), Some(Value::Table(now))) => {
             for key in was.keys().chain(now.keys().filter(|key| !was.contains_key(*key))) {
                 differences(&format!("{path}.{key}"), was.get(key), now.get(key), lines);
