@@ -46,7 +46,7 @@ KERNEL(softmax_backward, 1024, float* logits; const struct LogitGradient* rows; 
   float scale = (float)row.scale, max_logit = (float)row.max, log_sum = (float)row.log_sum;
   float entropy = (float)row.entropy, grad_logprob = (float)row.grad_logprob, grad_entropy = (float)row.grad_entropy;
   EACH_IN_BLOCK(i, a.width) {
-    float logprob = (logits[i] * scale - max_logit) - log_sum;
+    float logprob = (rounded_product(logits[i], scale) - max_logit) - log_sum;
     float gradient = -expf(logprob) * (grad_logprob + grad_entropy * (logprob + entropy));
     logits[i] = i == row.target ? gradient + grad_logprob : gradient;
   }

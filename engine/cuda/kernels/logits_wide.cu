@@ -74,7 +74,7 @@ KERNEL(softmax_backward_wide, 1024, struct Values logits; const struct LogitGrad
     float x[8];
     load_logits(x, logits, first, width);
     EIGHT(j) {
-      float logprob = (x[j] * scale - max_logit) - log_sum;
+      float logprob = (rounded_product(x[j], scale) - max_logit) - log_sum;
       float gradient = -fast_exp2(logprob * LOG2_E) * (grad_logprob + grad_entropy * (logprob + entropy));
       x[j] = first + j == target ? gradient + grad_logprob : gradient;
     }
