@@ -194,6 +194,11 @@ FAMILIES: dict[str, Family] = {
     "gemma4_moe": Family(
         "gemma4_text", SMALL_GEMMA4 | GEMMA4_EXPERTS, EP, damped=QK_NORMS, in_bf16=False
     ),
+    "gemma4_moe_wide": Family(
+        "gemma4_text",
+        SMALL_GEMMA4 | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 21},
+        damped=(*QK_NORMS, "per_layer_input_gate.weight"),
+    ),
     "gemma4_vision": Family(
         "gemma4", LARGE_GEMMA4, outer={"vision_config": GEMMA4_VISION}, damped=QK_NORMS
     ),

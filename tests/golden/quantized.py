@@ -55,7 +55,7 @@ def check_distance(binary: str, name: str, folder: Path) -> Checks:
         return torch.cat([logprobs(model, sample) for sample in samples])
 
     full, theirs, nested = scored(load(name)), scored(in_nf4(name)), scored(in_nf4(name, True))
-    ours = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+    ours = torch.tensor([logprob for sample in samples for logprob in sample.logprobs or []])
     own, plain, double = (float((each - full).abs().mean()) for each in [ours, theirs, nested])
     gap = float((ours - theirs).abs().max())
     distances = (

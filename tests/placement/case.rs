@@ -177,6 +177,15 @@ impl Case {
         Ok(Results::read(&options.out))
     }
 
+    /// Goes on with the run in this case's folder, or starts it, up to step `steps`.
+    pub fn resume(&self, steps: u64) -> Results {
+        let mut options = RunOptions::new(self.out());
+        options.steps = Some(steps);
+        options.resume = true;
+        self.job().unwrap().run(&options, |_| {}).unwrap();
+        Results::read(&self.out())
+    }
+
     pub fn run(&self, steps: u64) -> Results {
         self.try_run(steps).unwrap_or_else(|error| {
             let placement = fs::read_to_string(&self.settings.placement).unwrap_or_default();

@@ -6,7 +6,6 @@ use rollgraph::{Precision, RunOptions};
 use crate::placement::case::Case;
 use crate::placement::gpus::on_gpus;
 use crate::placement::memory::measure;
-use crate::placement::results::Results;
 
 const STEPS: u64 = 2;
 const RULE: &str = "regex:^.{0,2}[a-m]";
@@ -14,13 +13,6 @@ const RULE: &str = "regex:^.{0,2}[a-m]";
 fn qlora(graph: &str, model: &str, format: &str) -> Case {
     let case = Case::new(graph, model).set("prompts_per_step", 3).set("max_new_tokens", 3);
     case.set("lora_rank", 5).set("lora_alpha", 20).set("quantize", format)
-}
-
-fn resume(case: &Case, steps: u64) -> Results {
-    let mut options = RunOptions::new(case.out());
-    (options.steps, options.resume) = (Some(steps), true);
-    case.job().unwrap().run(&options, |_| {}).unwrap();
-    Results::read(&case.out())
 }
 
 #[test]
@@ -82,10 +74,10 @@ fn qlora_on_gpus_resumes_on_a_cpu() {
     let case = || qlora("grpo", "gpt2", "nf4").reward(RULE).set("save_every", 1);
     let nodes = "generate = { tp = 2 }\nreference = { offload = true }\nupdate = { zero = 3 }";
     let mut moving = on_gpus(case().on(2, nodes));
-    resume(&moving, 1);
+    moving.resume(1);
     moving.settings.gpus = None;
     let moved = moving.on(1, "colocated");
-    resume(&moved, STEPS).assert_agrees_with(&case().run(STEPS), "GPUs");
+    moved.resume(STEPS).assert_agrees_with(&case().run(STEPS), "GPUs");
 
     let mut options = RunOptions::new(moved.out());
     options.resume = true;

@@ -3,12 +3,10 @@
 
 use std::fs;
 
-use rollgraph::RunOptions;
-
 use crate::placement::case::Case;
 use crate::placement::gpus::on_gpus;
 use crate::placement::memory::measure;
-use crate::placement::results::{LR, Results};
+use crate::placement::results::LR;
 
 const STEPS: u64 = 3;
 
@@ -19,13 +17,6 @@ fn lora(graph: &str, model: &str) -> Case {
 
 fn packed(model: &str) -> Case {
     Case::new("grpo", model).set("optimizer_bits", 8)
-}
-
-fn resume(case: &Case, steps: u64) -> Results {
-    let mut options = RunOptions::new(case.out());
-    (options.steps, options.resume) = (Some(steps), true);
-    case.job().unwrap().run(&options, |_| {}).unwrap();
-    Results::read(&case.out())
 }
 
 #[test]
@@ -51,8 +42,8 @@ fn adapters_and_packed_moments_train_on_gpus_as_on_the_cpu() {
     let case = || lora("grpo", "gpt2").set("optimizer_bits", 8).set("prompts_per_step", 2);
     let case = || case().set("max_new_tokens", 3).set("save_every", 1);
     let on_two = on_gpus(case().on(2, "generate = { tp = 2 }\nupdate = { offload = true }"));
-    resume(&on_two, 1);
-    resume(&on_two, STEPS).assert_agrees_with(&case().run(STEPS), "GPUs");
+    on_two.resume(1);
+    on_two.resume(STEPS).assert_agrees_with(&case().run(STEPS), "GPUs");
 }
 
 #[test]
@@ -87,15 +78,15 @@ fn a_checkpoint_holds_adapters_alone_and_resumes_under_any_layout() {
     let case = || lora("grpo", "gpt2").set("save_every", 1);
     let unbroken = case().run(STEPS);
     let same = case();
-    resume(&same, 1);
-    assert!(resume(&same, STEPS).model == unbroken.model, "the weights differ");
+    same.resume(1);
+    assert!(same.resume(STEPS).model == unbroken.model, "the weights differ");
     let saved = fs::read(same.out().join("checkpoints/step-000003/actor.0.safetensors")).unwrap();
     let saved = safetensors::SafeTensors::deserialize(&saved).unwrap();
     assert!(saved.names().iter().all(|name| name.contains(".lora_")));
 
     let moving = case().on(4, "update = { tp = 2, zero = 3 }");
-    resume(&moving, 2);
-    resume(&moving.on(2, "update = { pp = 2 }"), STEPS).assert_agrees_with(&unbroken, "moved");
+    moving.resume(2);
+    moving.on(2, "update = { pp = 2 }").resume(STEPS).assert_agrees_with(&unbroken, "moved");
 }
 
 #[test]
@@ -103,8 +94,8 @@ fn packed_moments_stay_near_f32_and_resume_to_the_bit() {
     let case = || packed("gpt2").reward("regex:^.{0,2}[a-m]").set("save_every", 1);
     let unbroken = case().run(STEPS);
     let broken = case();
-    resume(&broken, 2);
-    assert!(resume(&broken, STEPS).model == unbroken.model, "the weights differ");
+    broken.resume(2);
+    assert!(broken.resume(STEPS).model == unbroken.model, "the weights differ");
 
     // The first update is that of f32, so the second has the same gradient.
     let [found, due] = [8, 32].map(|bits| case().set("optimizer_bits", bits).run(2).tensors());
@@ -149,8 +140,8 @@ fn a_reference_takes_merged_adapters_and_adapted_models_swap() {
 
     let case = || lora("cory", "gpt2").set("swap_every", 1).set("save_every", 1);
     let broken = case();
-    resume(&broken, 1);
-    assert!(resume(&broken, 2).model == case().run(2).model, "the weights differ");
+    broken.resume(1);
+    assert!(broken.resume(2).model == case().run(2).model, "the weights differ");
 }
 
 #[test]

@@ -37,11 +37,20 @@ impl<'a> GemmOperand<'a> {
 
 /// LoRA's part of a module: it adds `scale · x aᵀ bᵀ`.
 #[derive(Clone, Copy)]
-struct LoraWeights<'a> {
-    ids: Adapter,
-    a: View<'a>,
-    b: View<'a>,
-    scale: f32,
+pub(crate) struct LoraWeights<'a> {
+    pub(crate) ids: Adapter,
+    pub(crate) a: View<'a>,
+    pub(crate) b: View<'a>,
+    pub(crate) scale: f32,
+}
+
+impl<'a> LoraWeights<'a> {
+    /// The adapter of the weight `id`, if it has one that is not merged into it.
+    pub(crate) fn of(weights: &'a UnitWeights<'a>, id: TensorId) -> Option<Self> {
+        let ids = weights.tensor(id).adapter.filter(|_| !weights.shard(id).is_merged)?;
+        let scale = weights.architecture().lora()?.scale();
+        Some(Self { ids, a: weights.values(ids.a), b: weights.values(ids.b), scale })
+    }
 }
 
 impl<'a> Linear<'a> {
@@ -51,18 +60,7 @@ impl<'a> Linear<'a> {
     }
 
     fn lora(self) -> Option<LoraWeights<'a>> {
-        let ids = self
-            .weights
-            .tensor(self.id)
-            .adapter
-            .filter(|_| !self.weights.shard(self.id).is_merged)?;
-        let scale = self.weights.architecture().lora()?.scale();
-        Some(LoraWeights {
-            ids,
-            a: self.weights.values(ids.a),
-            b: self.weights.values(ids.b),
-            scale,
-        })
+        LoraWeights::of(self.weights, self.id)
     }
 
     /// The outputs of `modules` for one input `x`, without their biases.

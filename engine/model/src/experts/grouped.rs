@@ -1,9 +1,10 @@
 //! One projection of a rank's experts, with its biases and its LoRA adapters, forward and backward.
 
 use rollgraph_device::{Buffer, Device, ExpertGroups, View};
-use rollgraph_shape::{Adapter, TensorId};
+use rollgraph_shape::TensorId;
 
 use crate::gradients::UnitGradients;
+use crate::linear::LoraWeights;
 use crate::weights::UnitWeights;
 
 /// A linear module for each expert, on matrices with a row for each slot. A bias is a module of one
@@ -16,15 +17,6 @@ pub(super) struct GroupedLinear<'a> {
     pub(super) id: TensorId,
 }
 
-/// LoRA's part of the modules: each adds `scale · x aᵀ bᵀ`.
-#[derive(Clone, Copy)]
-struct LoraWeights<'a> {
-    ids: Adapter,
-    a: View<'a>,
-    b: View<'a>,
-    scale: f32,
-}
-
 impl<'a> GroupedLinear<'a> {
     fn weight(self) -> View<'a> {
         self.weights.values(self.id)
@@ -35,10 +27,7 @@ impl<'a> GroupedLinear<'a> {
     }
 
     fn lora(self) -> Option<LoraWeights<'a>> {
-        let ids = self.weights.tensor(self.id).adapter?;
-        let scale = self.weights.architecture().lora()?.scale();
-        let [a, b] = [ids.a, ids.b].map(|id| self.weights.values(id));
-        Some(LoraWeights { ids, a, b, scale })
+        LoraWeights::of(self.weights, self.id)
     }
 
     fn slot_rows(self, cols: usize) -> Buffer {

@@ -1,4 +1,4 @@
-//! An agent that is a Python function. `host.py` plays each episode in a process of its own.
+//! An agent that is a Python function. `agent_host.py` plays each episode in a process of its own.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::{AgentScore, AgentTask, Report, lock, no_proxy};
 
-const HOST: &str = include_str!("host.py");
+const HOST: &str = include_str!("agent_host.py");
 /// How long the host may take to import the agent, or to take a message.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -34,7 +34,7 @@ struct Host {
 /// Where the end of each episode in progress goes; `None` once the host has ended.
 type Reports = Mutex<Option<HashMap<u64, Report>>>;
 
-/// A line from `host.py`.
+/// A line from `agent_host.py`.
 #[derive(Deserialize)]
 struct Answer {
     id: u64,
