@@ -106,7 +106,7 @@ fn preempted_episodes_are_the_same_episodes() {
     let architecture = Architecture::from_config(files.config(), Purpose::Language).unwrap();
     for (devices, tp, pp, zero) in [(1, 1, 1, 0), (2, 2, 1, 0), (2, 1, 2, 0), (2, 1, 1, 3)] {
         let layout = Layout { tp, pp, ..Layout::SINGLE };
-        let budget = Footprint::new(&architecture, layout).cache_bytes(7 * 64);
+        let budget = Footprint::new(&architecture, layout).cache_bytes(5 * 64);
         let nodes = format!("default = {{ group = 'all', tp = {tp}, pp = {pp}, zero = {zero} }}");
         let short = case().toml(&format!("[nodes.generate]\nkv_cache_bytes = {budget}"));
         let [ample, short] = [case(), short].map(|case| case.on(devices, &nodes).unwrap());

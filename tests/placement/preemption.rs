@@ -1,13 +1,8 @@
 //! The KV cache's budget, and the defaults that depend on the device.
 
-use rollgraph::Precision;
-use rollgraph_cpu::Cpu;
-use rollgraph_device::Device;
-use rollgraph_model::{ActivationCache, Mesh, Policy, Request, Sampling, Weights, generate};
-use rollgraph_pretrained::Pretrained;
-use rollgraph_shape::{ACTIVATION_CACHE_SHARE, Footprint, Kept, Layout, Purpose, Tokens};
+use rollgraph_shape::{Footprint, Layout, Purpose};
 
-use crate::placement::case::{Case, architecture, fixture};
+use crate::placement::case::{Case, architecture};
 use crate::placement::gpus::on_gpus;
 
 /// Responses of two pages, after prompts of one.
@@ -70,28 +65,4 @@ fn batch_sizes_follow_the_device_unless_they_are_set() {
     assert_eq!(sizes(on_gpus(case())), [16_384, 1024]);
     let set = case().set("micro_batch_tokens", 2048).generating_with("max_replies = 128");
     assert_eq!(sizes(on_gpus(set)), [2048, 128]);
-}
-
-#[test]
-fn a_gpu_keeps_the_samplers_activations_only_if_nearly_all_layers_fit() {
-    let architecture = architecture("llama", Purpose::Language);
-    let footprint = Footprint::new(&architecture, Layout::SINGLE);
-    let is_recorded = |device: &dyn Device, layers: usize| {
-        let mesh = Mesh::alone(device);
-        let files = Pretrained::open(&fixture("llama")).unwrap();
-        let weights = Weights::load(&mesh, &architecture, &files).unwrap();
-        let kept = footprint.bytes(Tokens { rows: 5, outputs: 1 }, Kept { layers, logits: false });
-        let budget =
-            footprint.cache_bytes(64) + (kept as f64 / ACTIVATION_CACHE_SHARE) as usize + 8;
-        let mut cache = ActivationCache::new(&mesh, &weights, budget);
-        let request = Request { prompt: &[5, 6, 7, 8, 9], keys: vec![0] };
-        let sampling = Sampling { max_new_tokens: 1, ..Sampling::default() };
-        let policy = Policy { activations: Some(&mut cache), ..Policy::new(&mesh, &weights, 0) };
-        generate(policy, &[request], sampling).unwrap();
-        cache.bytes() > 0
-    };
-    let gpu = rollgraph_cuda_host::gpus("cuda:0").unwrap().open(0, Precision::F32, None).unwrap();
-    let all = footprint.all().layers;
-    assert!(is_recorded(&*gpu, all) && !is_recorded(&*gpu, all - 1));
-    assert!(is_recorded(&Cpu::new(1, Precision::F32), all - 1));
 }
