@@ -83,7 +83,7 @@ fn when_nothing_fits_the_error_gives_the_shortfall_and_a_change_that_does() {
 
     // An update cuts its own micro-batches, but the reference's stay at 2,048 tokens or more.
     let small = config(1024, 4, 8);
-    let one = || h100s(1, 0.5);
+    let one = || h100s(1, 0.66);
     let batch = |tokens| format!("pairs_per_step=512 lora_rank=1 micro_batch_tokens={tokens}");
     let tokens = advice("dpo", &batch(65536), &small, one());
     assert!(fits("dpo", &batch(tokens), &small, one()));
