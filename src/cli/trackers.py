@@ -63,7 +63,8 @@ def main(name: str) -> None:
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 # An address in the client's message may hold a password.
                 cause = re.sub(r"://[^/\s]*@", "://", cause)
-                print(f"warning: cannot report to {name}: {cause}", file=sys.stderr)
+                # One write, or the run's own output could land before the line's end.
+                sys.stderr.write(f"warning: cannot report to {name}: {cause}\n")
             if is_last_try:
                 return tell("failed")
             pause = min(2 * pause, RETRY_SECONDS_MAX)

@@ -11,12 +11,16 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from reference import load, logprobs, prompt_ids, read_groups
+from torch.overrides import TorchFunctionMode
 from transformers import AutoTokenizer, logging
 
 LIMIT = 1e-3
+# Router logits that are nearer than this are equal up to rounding in f32.
+TIE = 1e-6
 PROMPTS = [
     "What is 17 times 23? Think step by step.",
     "Écris une phrase sur l'hiver à Zürich.",
@@ -33,6 +37,31 @@ max_new_tokens = 16
 """
 
 
+class OtherTieBreak(TorchFunctionMode):
+    """Has a router take its next expert in place of its last, wherever those two tie."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.topk, torch.Tensor.topk):
+            return func(*args, **kwargs or {})
+        logits, k = args
+        values, experts = logits.topk(k + 1, dim=-1)
+        ties = values[:, k - 1] - values[:, k] < TIE
+        values[ties, k - 1], experts[ties, k - 1] = values[ties, k], experts[ties, k]
+        return values[:, :k], experts[:, :k]
+
+
+@torch.no_grad()
+def gaps_of(model: Any, sample: Any) -> tuple[torch.Tensor, bool]:
+    """Each token's distance from transformers, and whether that took the other side of a tie."""
+    ours = torch.tensor(sample.logprobs)
+    gaps = (logprobs(model, sample) - ours).abs()
+    if gaps.max() <= LIMIT:
+        return gaps, False
+    with OtherTieBreak():
+        other = (logprobs(model, sample) - ours).abs()
+    return (other, True) if other.max() < gaps.max() else (gaps, False)
+
+
 def compare(binary: str, name: str, folder: Path) -> tuple[bool, str]:
     graph, data, out = folder / "graph.toml", folder / "data.jsonl", folder / "run"
     graph.write_text(GRAPH)
@@ -46,11 +75,12 @@ def compare(binary: str, name: str, folder: Path) -> tuple[bool, str]:
     samples = [sample for group in read_groups(out, 1) for sample in group]
     tokenizer, model = AutoTokenizer.from_pretrained(name), load(name, attn_implementation="eager")
     same = sum(s.prompt == prompt_ids(tokenizer, PROMPTS[s.row]) for s in samples)
-    with torch.no_grad():
-        gaps = torch.cat([logprobs(model, s) - torch.tensor(s.logprobs) for s in samples]).abs()
+    each, ties = zip(*(gaps_of(model, sample) for sample in samples), strict=True)
+    gaps = torch.cat(each)
     gap = float(gaps.max())
     measured = f"log-probs at most {gap:.1e} apart over {len(gaps)} tokens"
     measured += f"; {same} of {len(PROMPTS)} prompts have the same ids"
+    measured += f"; {sum(ties)} with a router's tie broken the other way" if any(ties) else ""
     return gap <= LIMIT and same == len(PROMPTS), measured
 
 

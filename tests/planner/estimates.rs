@@ -29,6 +29,12 @@ fn a_step_on_one_gpu_takes_ten_seconds_at_most_and_four_with_the_smaller_model()
 }
 
 #[test]
+fn a_graph_outlasts_the_tables_of_its_burst_on_a_gpu_that_only_samples() {
+    let job = "prompts_per_step=16 max_new_tokens=512";
+    assert_eq!(case::run("0.5B", 2, "split", job, 1).unwrap().counts.graph_launches, 510);
+}
+
+#[test]
 fn a_7b_model_on_eight_gpus_overlaps_nearly_all_of_its_collectives() {
     let Outcome { seconds, exposed_seconds, counts, .. } = step("7B", 8);
     assert!(exposed_seconds < 0.15 * seconds, "{exposed_seconds} of {seconds} s");

@@ -79,7 +79,8 @@ struct State {
 impl Tables {
     fn new(stream: &Arc<Stream>, model: &BurstModel, rows: usize, ids_len: usize) -> Self {
         let [progress_words, sampling_words] = [5, sampling_row(&PADDING, 0).len()];
-        let lens = [rows, rows, progress_words * rows, sampling_words * rows, ids_len];
+        // With no ids, their address would otherwise be that of the next block.
+        let lens = [rows, rows, progress_words * rows, sampling_words * rows, ids_len.max(1)];
         let words = stream.block(lens.iter().sum::<usize>() * size_of::<u64>());
         let mut next = words.address;
         let [tokens, positions, progress, sampling, ids] = lens.map(|len| {
