@@ -219,7 +219,7 @@ class Mlflow:
             tags = {"rollgraph.replaces": replaced} if replaced else {}
             run = self.client.create_run(self.experiment(), run_name=self.name, tags=tags)
             self.id = run.info.run_id
-        print(f"mlflow: run {self.id}", file=sys.stderr)
+        sys.stderr.write(f"mlflow: run {self.id}\n")
         return self.id
 
     def experiment(self) -> str:
