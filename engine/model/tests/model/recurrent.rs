@@ -28,7 +28,9 @@ fn the_second_prompt_with_a_prefix_keeps_the_state_that_later_ones_go_on_from() 
         for max_batch_tokens in [2048, 80] {
             let sampling = Sampling { max_batch_tokens, max_new_tokens: 3, ..sampling };
             let mut decoder = Decoder::new(&model.mesh, model.weights.architecture(), sampling);
-            requests.iter().for_each(|request| drop(decoder.add(request)));
+            for request in &requests {
+                decoder.add(request);
+            }
             while decoder.is_busy() {
                 decoder.step(&mut Policy::new(&model.mesh, &model.weights, 0)).unwrap();
             }

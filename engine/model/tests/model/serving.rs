@@ -73,7 +73,9 @@ fn cancelled_requests_free_their_pages_and_leave_the_others_alone() {
         let requests = [0, 1, 2, 3].map(|key| Request { prompt: &model.ids[..9], keys: vec![key] });
         let expected = model.generate(&requests, sampling).concat();
         let mut decoder = Decoder::new(&model.mesh, model.weights.architecture(), sampling);
-        requests.iter().for_each(|request| drop(decoder.add(request)));
+        for request in &requests {
+            decoder.add(request);
+        }
         let idle_bytes = model.mesh.device.used_and_peak_bytes().0;
         decoder.step(&mut Policy::new(&model.mesh, &model.weights, 0)).unwrap();
         assert!(decoder.progress(0).is_some() && decoder.progress(2).is_none());

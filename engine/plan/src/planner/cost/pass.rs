@@ -1,5 +1,6 @@
 //! The seconds and bytes of one pass through one stage of a model.
 
+use rollgraph_numerics::Routing;
 use rollgraph_shape::{
     Architecture, Footprint, Head, LayerCost, Layout, MergedSize, Rank, Region, Tokens, Unit,
     even_share,
@@ -44,6 +45,8 @@ pub(crate) struct ShardedModel<'a> {
     pub(crate) hardware: &'a Hardware,
     pub(crate) layout: Layout,
     layer: LayerCost,
+    /// Kept here, since finding that a model has none reads all of its ops.
+    routing: Option<Routing>,
     input_weights: f64,
     head_weights: f64,
     pub(crate) footprint: Footprint,
@@ -108,6 +111,7 @@ impl<'a> ShardedModel<'a> {
             hardware,
             layout,
             layer: architecture.layer_cost(layout),
+            routing: architecture.routing(),
             input_weights: architecture.unit_weights(Unit::Input, layout) as f64,
             head_weights: head.tp_region(layout.tp, 0).len() as f64,
             footprint: Footprint::stored_in(hardware.storage_dtype(), architecture, layout),
@@ -209,7 +213,7 @@ impl<'a> ShardedModel<'a> {
     /// Seconds for a layer's experts, if each replica brings `rows` tokens of `stream_bytes` and the
     /// routers choose evenly.
     fn experts_seconds(&self, rows: f64, direction: Direction, stream_bytes: f64) -> f64 {
-        let Some(routing) = self.architecture.routing().filter(|_| rows > 0.0) else { return 0.0 };
+        let Some(routing) = self.routing.filter(|_| rows > 0.0) else { return 0.0 };
         let ep = self.layout.ep;
         let tokens = rows * ep as f64;
         let chance = routing.top_k as f64 / routing.experts as f64;
