@@ -26,9 +26,19 @@ class Counting:
         return "Next:"
 
     def step(self, text: str) -> dict[str, Any]:
-        wait = self.random.lognormvariate(math.log(MEDIAN_SECONDS), SECONDS_SIGMA)
-        time.sleep(min(wait, SECONDS_MAX))
+        self.wait()
         self.left -= 1
         reward = text.strip()[:1].isdigit() / self.turns
         done = self.left == 0
         return {"observation": "Next:", "reward": reward, "done": done, "success": done}
+
+    def wait(self) -> None:
+        seconds = self.random.lognormvariate(math.log(MEDIAN_SECONDS), SECONDS_SIGMA)
+        time.sleep(min(seconds, SECONDS_MAX))
+
+
+class Instant(Counting):
+    """The same episodes with no waits, for evaluations."""
+
+    def wait(self) -> None:
+        pass

@@ -14,6 +14,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 GRAPHS = {path.stem: path for path in sorted((REPOSITORY / "graphs").glob("*/*.toml"))}
 STATEMENT = re.compile(r"^# Held-out figure: *(.*)$", re.MULTILINE)
 FIGURE = re.compile(r"(\S+) (rises|falls)(?:, with (\S+))?")
+# Operators that carry nothing from step to step into an evaluation.
+STATELESS = {"prompts", "generate", "interact", "score"}
 
 
 class Fault(Exception):
@@ -43,6 +45,16 @@ def stated_figure(name: str) -> Figure | None:
     bases = tomllib.loads(text).get("extends", [])
     bases = [bases] if isinstance(bases, str) else bases
     return next(filter(None, map(stated_figure, reversed(bases))), None)
+
+
+def makes_the_reward(node: dict[str, Any]) -> bool:
+    out = node.get("out", "reward" if node["op"] == "score" else "")
+    return "reward" in (out.values() if isinstance(out, dict) else [out])
+
+
+def reads_the_step(node: dict[str, Any]) -> bool:
+    keys = json.dumps([value for key, value in node.items() if key != "within"])
+    return node["op"] == "phase" or re.search(r"\bsteps?\b", keys) is not None
 
 
 def data_file(name: str) -> Path:
@@ -86,12 +98,16 @@ class DefaultTask:
         return [name for name in self.params if name == "lr" or name.endswith("_lr")]
 
     @property
-    def reads_the_step(self) -> bool:
-        """Whether a later step may do what the first ones do not."""
-        nodes = self.graph["nodes"].values()
-        is_phased = any(node["op"] == "phase" for node in nodes)
-        keys = [value for node in nodes for key, value in node.items() if key != "within"]
-        return is_phased or re.search(r"\bsteps?\b", json.dumps(keys)) is not None
+    def later_steps_matter(self) -> bool:
+        """Whether, with no learning, a later step might move the figure though the first do not."""
+        nodes = list(self.graph["nodes"].values())
+        # An evaluation runs only what leads to the reward, whatever the phase.
+        count = next((at + 1 for at, node in enumerate(nodes) if makes_the_reward(node)), 0)
+        evaluated = nodes[:count]
+        # Only `blend` changes weights with no learning rate.
+        blended = {node["model"] for node in nodes if node["op"] == "blend"}
+        is_fixed = all(own["op"] in STATELESS and own.get("model") not in blended for own in evaluated)
+        return any(map(reads_the_step, evaluated if evaluated and is_fixed else nodes))
 
     def check_rows(self) -> None:
         held_out = data_file(self.held_out)

@@ -13,9 +13,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from default_task import GRAPHS, DefaultTask, Fault
+from default_task import GRAPHS, REPOSITORY, DefaultTask, Fault
 from tiny_flags import QUICK, quick_flags, rehearsal_flags
-from trial import Change, Trial
+from trial import Change, Trial, records
 
 HEAD = """# Held-out figures
 
@@ -28,6 +28,9 @@ learns if its figure improves by more than the margin, and the same run with eve
 | Graph | Model | Figure | Steps | Before | After | Margin | After, with `lr=0` | Learns |
 |---|---|---|---|---|---|---|---|---|
 """
+PUBLISHED_TABLE = REPOSITORY / "docs/held-out.md"
+PUBLISHED_RESULTS = Path(__file__).with_name("results.jsonl")
+KINDS = ("run", "control")
 Result = dict[str, Any]
 
 
@@ -36,6 +39,8 @@ class Sweep:
         self.arguments = arguments
         self.binary = binary
         self.folder: Path = arguments.folder
+        published = records(PUBLISHED_RESULTS) if arguments.publish else []
+        self.published = {result.pop("graph"): result for result in published}
 
     def flags(self, task: DefaultTask) -> list[str]:
         flags = [f"--seed={self.arguments.seed}"]
@@ -47,8 +52,9 @@ class Sweep:
         """What is known of the task as it is now."""
         fresh = {"version": 1, "fingerprint": task.fingerprint(self.flags(task))}
         path = self.folder / task.name / "result.json"
-        result: Result = json.loads(path.read_text()) if path.exists() else {}
-        return result if fresh.items() <= result.items() else fresh
+        own: Result = json.loads(path.read_text()) if path.exists() else {}
+        known = (own, self.published.get(task.name, {}))
+        return next((result for result in known if fresh.items() <= result.items()), fresh)
 
     def keep(self, task: DefaultTask, result: Result) -> None:
         partial = self.folder / task.name / "result.partial"
@@ -74,7 +80,7 @@ class Sweep:
         if run.improves(task.figure.sign) and steps_done < (run.steps if is_full else 1):
             result["control"] = asdict(trial.control(is_full))
             self.keep(task, result)
-        seconds = sum(result[kind]["seconds"] for kind in ("run", "control") if kind in result)
+        seconds = sum(Change(**result[kind]).seconds for kind in KINDS if kind in result)
         print(
             f"{task.name}: {task.figure.name} {run.before:.3f} -> {run.after:.3f}"
             f" (margin {run.margin:.3f}); with lr=0 {control_cell(result)};"
@@ -109,13 +115,23 @@ class Sweep:
         )
         return HEAD.format(summary=summary) + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
+    def publish(self, tasks: dict[str, DefaultTask | None]) -> None:
+        lines = []
+        for task in filter(None, tasks.values()):
+            result = {"graph": task.name} | self.kept(task)
+            for kind in result.keys() & KINDS:
+                result[kind] = {key: x for key, x in result[kind].items() if key != "seconds"}
+            lines += [json.dumps(result) + "\n"] if "run" in result else []
+        PUBLISHED_RESULTS.write_text("".join(lines))
+        PUBLISHED_TABLE.write_text(self.table(tasks))
+
 
 def control_cell(result: Result) -> str:
     if "control" not in result:
         return "not run"
     control = Change(**result["control"])
     is_short = control.steps < result["run"]["steps"]
-    return f"{control.after:.3f}" + (f" ({control.steps} steps)" if is_short else "")
+    return f"{control.after:.3f}" + (f" (at step {control.steps})" if is_short else "")
 
 
 def verdict(task: DefaultTask, result: Result) -> str:
@@ -132,7 +148,9 @@ def parse_arguments() -> tuple[argparse.Namespace, str]:
     parser.add_argument("graphs", nargs="*", metavar="GRAPH", help="run only these")
     parser.add_argument("--rollgraph", default="rollgraph", help="the binary")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--table", type=Path, metavar="FILE", help="write the table here instead")
+    parser.add_argument(
+        "--publish", action="store_true", help="go on from the docs' table, and rewrite it"
+    )
     parser.add_argument("--again", action="store_true", help="repeat runs that FOLDER holds")
     parser.add_argument("--full-control", action="store_true", help="never shorten a control")
     form = parser.add_mutually_exclusive_group()
@@ -142,6 +160,8 @@ def parse_arguments() -> tuple[argparse.Namespace, str]:
         "--rehearse", action="store_true", help="take one step on a tiny model, with no verdict"
     )
     arguments = parser.parse_intermixed_args()
+    if arguments.publish and (arguments.quick or arguments.rehearse or arguments.seed):
+        parser.error("--publish is for whole runs with seed 0")
     known = QUICK if arguments.quick else GRAPHS
     if unknown := [name for name in arguments.graphs if name not in known]:
         parser.error(f"there is no graph `{unknown[0]}` among {', '.join(known)}")
@@ -178,7 +198,9 @@ def main() -> None:
     finally:
         if not arguments.rehearse:
             shown = {name: tasks[name] for name in QUICK} if arguments.quick else tasks
-            (arguments.table or sweep.folder / "table.md").write_text(sweep.table(shown))
+            (sweep.folder / "table.md").write_text(sweep.table(shown))
+        if arguments.publish:
+            sweep.publish(tasks)
     if failed:
         sys.exit(f"error: not shown to learn: {', '.join(failed)}")
 

@@ -12,9 +12,6 @@ from typing import Any
 
 from default_task import DefaultTask, Fault
 
-# The length of a control whose steps are all alike.
-SHORT_CONTROL_STEPS = 2
-
 
 @dataclass
 class Change:
@@ -22,10 +19,11 @@ class Change:
 
     before: float
     after: float
-    # The most that noise explains: the two 95% intervals' half-widths, added in quadrature.
-    margin: float
     steps: int
-    seconds: float
+    # The most that noise explains: the two 95% intervals' half-widths, added in quadrature.
+    margin: float = 0.0
+    # Published results leave this out.
+    seconds: float = 0.0
 
     def improves(self, sign: int) -> bool:
         return sign * (self.after - self.before) > self.margin
@@ -59,11 +57,11 @@ class Trial:
     def control(self, is_full: bool) -> Change:
         """The same run with every learning rate at 0.
 
-        A short one will do if no node reads the step and the figure stays the same to the last bit.
+        One step will do if later steps cannot matter, and the figure is the same to the last bit.
         """
         flags = [*self.flags, *(f"--set={rate}=0" for rate in self.task.learning_rates)]
-        if not is_full and not self.task.reads_the_step:
-            short = self.run("control", [*flags, f"--set=steps={SHORT_CONTROL_STEPS}"])
+        if not is_full and not self.task.later_steps_matter:
+            short = self.run("control", [*flags, "--set=steps=1"])
             if short.before == short.after:
                 return short
         return self.run("control", flags)
@@ -100,7 +98,7 @@ class Trial:
             half_width(steps[-1], figure.name, -figure.sign),
         )
         metric = f"eval/{figure.name}"
-        return Change(before[metric], steps[-1][metric], margin, len(steps), seconds)
+        return Change(before[metric], steps[-1][metric], len(steps), margin, seconds)
 
 
 def is_rate(metric: str) -> bool:

@@ -6,7 +6,6 @@
 import itertools
 import json
 import random
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,11 +19,24 @@ T = TypeVar("T")
 # No opening of `review_openings` or `review_pairs` names one of these.
 NEW_SUBJECTS = "play concert meal trip course lecture camera phone museum tour podcast finale"
 SHORT_PRAISE = [" great.", " lovely.", " superb.", " good."]
-# Other words for each kind of question in `island_questions`.
-REWORDED = {
-    r"Which bird nests on (\w+)\?": r"What is the nesting bird of \1?",
-    r"What do the farms of (\w+) grow\?": r"Which crop is grown by farms on \1?",
-    r"When was the lighthouse of (\w+) built\?": r"In which year did \1 get its lighthouse?",
+# Next sentences of a review, from the best grade to the worst.
+GRADED_STEPS = [
+    [" Then it became wonderful.", " I loved the rest.", " The end was superb."],
+    [" Then it was all right.", " The rest will do.", " The end was passable."],
+    [" Then it slowed a little.", " The rest was so-so.", " The end was a bit long."],
+    [" Then it became dreadful.", " I hated the rest.", " The end was a disaster."],
+]
+# Each kind of question in `island_questions`: its words, a query for it, and its passage.
+SEARCHES = [
+    ("Which bird nests on {}?", "{} bird", "The bird that nests on {} is the {}."),
+    ("What do the farms of {} grow?", "{} farms", "The farms of {} grow {}."),
+    ("When was the lighthouse of {} built?", "{} lighthouse", "The lighthouse of {} was built in {}."),
+]
+# Islands that the passages lack, with their answers to those questions.
+WORKED_ISLANDS = {
+    "Aldholm": ["skua", "beans", "1851"],
+    "Norskerry": ["shag", "wheat", "1902"],
+    "Pellholm": ["heron", "pears", "1816"],
 }
 
 
@@ -80,6 +92,25 @@ def reviews(rng: random.Random) -> None:
 
     write("review_lengths", by_length(pairs[::2]))
     hold_out("review_lengths", by_length(rows), 48)
+
+
+def review_steps(rng: random.Random) -> None:
+    """Pairs of next sentences, some far apart in grade and some close."""
+    pairs = [
+        pair
+        for better, worse in itertools.combinations(GRADED_STEPS, 2)
+        for pair in zip(better, worse, strict=True)
+    ]
+
+    def rows(subjects: list[str]) -> list[Row]:
+        return [
+            {"prompt": f"The {subject} began at noon.", "chosen": chosen, "rejected": rejected}
+            for subject, (chosen, rejected) in shuffled(rng, itertools.product(subjects, pairs))
+        ]
+
+    subjects = NEW_SUBJECTS.split()
+    write("review_steps", rows(["movie", "show", "match", "party", "opera"])[:80])
+    hold_out("review_steps", rows(subjects[:6]), 64)
 
 
 def counting_row(rng: random.Random) -> Row:
@@ -142,21 +173,41 @@ def arithmetic(name: str, sign: str, rng: random.Random, pairs: Iterable[tuple[i
     hold_out(name, rows, 48)
 
 
-def island_questions() -> Iterable[Row]:
-    """The training questions in other words, since those ask for every fact in the passages."""
-    for row in read("island_questions"):
-        for pattern, other in REWORDED.items():
-            if found := re.fullmatch(pattern, row["question"]):
-                yield row | {"question": found.expand(other)}
+def island_lookups() -> None:
+    """`island_questions` after worked searches, without which a small model is never right.
+
+    The held-out rows ask about other islands, so only a search can answer them.
+    """
+    shown = []
+    islands = list(WORKED_ISLANDS)
+    for kind, (question, query, passage) in enumerate(SEARCHES):
+        found = islands[kind:] + islands[:kind]
+        lines = [
+            f"[{rank}] {passage.format(island, WORKED_ISLANDS[island][kind])}"
+            for rank, island in enumerate(found, 1)
+        ]
+        shown += [
+            {"role": "user", "content": question.format(found[0])},
+            {"role": "assistant", "content": f"<search>{query.format(found[0])}</search>"},
+            {"role": "tool", "content": "\n".join(lines)},
+            {"role": "assistant", "content": f"<answer>{WORKED_ISLANDS[found[0]][kind]}</answer>"},
+        ]
+    rows = [
+        {"prompt": [*shown, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
+        for row in read("island_questions")
+    ]
+    write("island_lookups", rows[:24])
+    hold_out("island_lookups", rows, 24)
 
 
 def main() -> None:
     reviews(random.Random(0))
+    review_steps(random.Random(0))
     door_numbers(random.Random(0))
     arithmetic("products", "*", random.Random(0), itertools.product(range(13, 100), range(13, 100)))
     addends = itertools.product(range(11, 60), range(11, 40))
     arithmetic("two_digit_sums", "+", random.Random(0), addends)
-    hold_out("island_questions", island_questions(), 48)
+    island_lookups()
     hold_out("instructions", instructions(), 24)
     rng = random.Random(1)
     hold_out("counting_steps", (counting_row(rng) for _ in range(999)), 64)

@@ -42,6 +42,15 @@ fn g_ra_counts_turns_only_after_a_good_outcome() {
 }
 
 #[test]
+fn tool_grpo_adds_the_environments_pay_to_the_tasks_reward() {
+    let mut case =
+        played("tool_grpo").set("begin= stop=").toml("[nodes.generate]\ntext = \"episode\"");
+    case.reward = Some("regex:cellar");
+    // The sums are 1, 1.5, 2.5 and 0: a mean of 1.25, and a deviation of 1.04083.
+    assert_close(&case.run().column("advantage"), &[-0.24019, 0.24019, 1.20096, -1.20096]);
+}
+
+#[test]
 fn search_r1_rewards_the_answer_and_not_what_was_retrieved() {
     let mut case = Case::new("search_r1", |_, _, _| unreachable!())
         .set("environment=search:builtin:island_passages#1 begin=<search>Eskholm,lighthouse</search>")
@@ -112,6 +121,16 @@ fn starpo_s_trains_on_the_groups_that_vary_most() {
     assert_eq!(run.column("row"), [1.0, 1.0, 4.0, 4.0]);
     // Whitened advantages cancel at a ratio of 1, which leaves the bonus.
     assert_close(&[run.metric("loss")], &[-0.5 * run.metric("entropy")]);
+}
+
+#[test]
+fn starpo_s_clips_above_at_its_own_bound() {
+    // With no lower bound, only `clip_high` can clip.
+    let clipped = |more: &str| {
+        let case = played("starpo_s").set("epochs=3 lr=0.01 clip=1e9").set(more);
+        case.run().metric("clip_fraction")
+    };
+    assert!(clipped("") > 0.0 && clipped("clip_high=1e9") == 0.0);
 }
 
 #[test]

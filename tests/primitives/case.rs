@@ -252,6 +252,14 @@ pub fn contexts(seen: &[Seen]) -> Vec<Value> {
     seen.iter().map(|seen| seen.sequence.prompt.rendered.clone().unwrap()).collect()
 }
 
+/// DPO's loss for the one pair in `log_ratios`, which must not be a tie.
+#[track_caller]
+pub fn dpo_loss(beta: f64, log_ratios: &[Seen]) -> f64 {
+    let [chosen, rejected] = values(log_ratios)[..] else { panic!("there is not one pair") };
+    assert!((chosen - rejected).abs() > 0.01, "{chosen} ties with {rejected}");
+    (1.0 + (-beta * (chosen - rejected)).exp()).ln()
+}
+
 /// NaN is close to NaN.
 #[track_caller]
 pub fn assert_close(found: &[f64], due: &[f64]) {

@@ -175,3 +175,16 @@ fn mhgpo_passes_the_mean_reward_back_and_standardises_by_role() {
     assert_close(&values(&answers), &standardised(&REWARDS));
     assert_eq!(contexts(&answers)[3], format!("Notes:{}\n\nFilm 0 was", notes[1].sequence.text));
 }
+
+#[test]
+fn mhgpo_gives_the_notes_half_of_the_loss() {
+    // With `old` 1 below the actor, a note's ratio is e: a gain counts up to 1.2, and a loss in full.
+    let more = "[nodes.take_notes]\nout = { response = 'note', old_logprob = 'drawn' }\n\
+        [nodes.old]\nop = 'map'\nvalue = 'drawn - 1'\nout = 'note_logprob'\n[nodes.hand_over]";
+    let case = Case::new("mhgpo", more)
+        .set("prompts_per_step=1 note_tokens=1")
+        .rewards(|at| [1.0, 3.0, 0.0, 1.0][at.sample]);
+    // The answers are of one length and their ratio is 1, so their advantages cancel.
+    let loss = 0.5 * BETTER * (1f64.exp() - 1.2) / 2.0;
+    assert_close(&case.run::<0>(1).0.metric("loss"), &[loss]);
+}

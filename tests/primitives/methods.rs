@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::primitives::case::{Case, Seen, assert_close, contexts, in_step, rolled, rows, values};
+use crate::primitives::case::{Case, Seen, assert_close, contexts, dpo_loss, in_step, rolled, rows, values};
 
 /// GRPO's advantage of the better of two responses.
 const BETTER: f64 = FRAC_1_SQRT_2;
@@ -182,6 +182,26 @@ fn online_dpo_pairs_the_best_with_the_worst() {
     // Less the penalty, the first group has 0.2, 0.7, -0.1 and 0.1. The second is one tie.
     assert_eq!(rolled(&run, 1, "reward"), [0.9, 0.2]);
     assert_close(&run.metric("loss"), &[LN_2]);
+}
+
+#[test]
+fn online_dpo_raises_the_winners_lead_in_log_ratio() {
+    let case = with_logprobs("online_dpo", "pair")
+        .set("prompts_per_step=1 beta=0.5")
+        .rewards(|at| [0.0, 1.0][at.sample]);
+    let (run, [log_ratios]) = case.watch("pair", "sum(before - ref_logprob)").run(2);
+    assert_close(&run.metric("loss"), &[LN_2, dpo_loss(0.5, &in_step(&log_ratios, 2))]);
+}
+
+#[test]
+fn mpo_raises_an_easy_winners_lead_over_the_starting_model() {
+    let more = "[nodes.before]\nop = 'logprob'\nmodel = 'actor'\nsequences = 'easy'\n\
+        out = 'before'\n[nodes.update_dpo]";
+    let case = Case::new("mpo", more)
+        .set("prompts_per_step=1 dpo_steps=2 beta=0.5")
+        .rewards(|at| [0.0, 1.0][at.sample]);
+    let (run, [log_ratios]) = case.watch("easy", "sum(before - start_logprob)").run(2);
+    assert_close(&run.metric("loss"), &[LN_2, dpo_loss(0.5, &in_step(&log_ratios, 2))]);
 }
 
 #[test]

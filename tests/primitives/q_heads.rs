@@ -76,11 +76,11 @@ fn ilql_fits_q_to_the_next_value_and_v_to_an_expectile() {
         own_q = { op = 'values', model = 'q', sequences = 'response', out = 'own_q' }\n\
         own_logprob = { op = 'head', value = 'logprob', model = 'q', sequences = 'response', out = 'own_logprob' }\n\
         update = {}";
-    for mc_returns in [true, false] {
+    for mc_steps in [3, 2] {
         let case = Case::new("ilql", more)
             .data((0..4).map(row))
             .set("lr=0.01 value_lr=0.01 gamma=0.5 tau=0.8 cql_coef=0.1 follow_share=0.25")
-            .set(&format!("bad_reward=-2 mc_returns={mc_returns} guided_every=2"));
+            .set(&format!("bad_reward=-2 mc_steps={mc_steps} guided_every=2"));
         let columns = ["own_q", "followed_q", "state_value", "own_logprob"];
         let (run, seen) = columns.iter().fold(case, |case, own| case.watch("response", own)).run(3);
         let [q, followed, _, _] = seen.each_ref().map(|seen| values(&in_step(seen, 2)));
@@ -96,7 +96,7 @@ fn ilql_fits_q_to_the_next_value_and_v_to_an_expectile() {
                 let target = v.get(token + 1).map_or(reward, |next| 0.5 * next);
                 losses[0] += (q[token] - target).powi(2) - 0.1 * logprob[token];
                 let returned = reward * 0.5_f64.powi((q.len() - 1 - token) as i32);
-                let gap = if mc_returns { returned } else { followed[token] } - v[token];
+                let gap = if mc_steps == 3 { returned } else { followed[token] } - v[token];
                 losses[1] += if gap >= 0.0 { 0.8 } else { 0.2 } * gap * gap;
             }
         }

@@ -96,6 +96,30 @@ fn direct_advantage_regresses_the_next_steps_log_ratio() {
 }
 
 #[test]
+fn direct_advantage_fits_its_critic_to_the_continuations_rewards() {
+    let head = |name: &str, value: &str| {
+        format!(
+            "[nodes.{name}]\nop = 'head'\nmodel = 'critic'\nsequences = 'response'\n\
+             value = 'sigmoid({value})'\nout = '{name}'\n"
+        )
+    };
+    let more = head("chance", "value") + &head("first_chance", "prompt_value_0");
+    let case = token_steps("direct_advantage", &(more + "[nodes.update_critic]"))
+        .set(&format!("{THREE_STEPS} fit_steps=2 critic_lr=0.01"))
+        .rewards(outcomes)
+        .watch("response", "chance")
+        .watch("response", "first_chance");
+    let (run, seen) = case.run::<2>(2);
+    let [chances, first_chances] = seen.map(|seen| values(&in_step(&seen, 2)));
+    let entropy = |p: f64, target: f64| -target * p.ln() - (1.0 - target) * (1.0 - p).ln();
+    // Each step's last token, with the mean reward from there on.
+    let targets = [(0, 0.5), (1, 1.0), (4, 0.7), (5, 0.0), (6, 0.4), (9, 0.0)];
+    let of_steps: f64 = targets.iter().map(|(at, target)| entropy(chances[*at], *target)).sum();
+    let of_prompts = entropy(first_chances[0], 0.1) + entropy(first_chances[1], 0.5);
+    assert_close(&run.metric("loss"), &[2.0 * LN_2, of_steps / 6.0 + of_prompts / 2.0]);
+}
+
+#[test]
 fn per_step_dpo_cuts_the_wrong_response_after_its_first_pit() {
     // After the wrong response's three steps, Q is 0.6, 0.1 and 0.1.
     let case = token_steps("per_step_dpo", &reading("actor", "pair", "logprob"))

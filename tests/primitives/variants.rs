@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::primitives::case::{Case, Seen, assert_close, contexts, in_step, rolled, values};
+use crate::primitives::case::{Case, Seen, assert_close, contexts, dpo_loss, in_step, rolled, values};
 
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
@@ -167,4 +167,23 @@ fn sweet_rl_trains_a_critic_on_outcomes_and_the_policy_on_the_critic() {
     });
     assert_eq!(values(&pair), [references[order[0]], references[order[3]]]);
     assert_close(&run.metric("loss")[1..], &[2f64.ln() - 0.5 * references[order[0]]]);
+}
+
+#[test]
+fn sweet_rl_compares_the_critics_mean_log_ratios_and_the_policys_sums() {
+    let trained = |model: &str, sequences: &str, update: &str, log_ratio: &str| {
+        let more = format!(
+            "[nodes.before]\nop = 'logprob'\nmodel = '{model}'\nsequences = '{sequences}'\n\
+             out = 'before'\n[nodes.{update}]"
+        );
+        let case = Case::new("sweet_rl", &more)
+            .set("prompts_per_step=1 fit_steps=2 beta=0.5 nll_weight=0 lr=0.01 critic_lr=0.01")
+            .rewards(|at| [0.0, 1.0][at.sample]);
+        case.watch(sequences, log_ratio).run::<1>(4)
+    };
+    let of_critic = "mean(before - informed_ref_logprob)";
+    let (run, [log_ratios]) = trained("critic", "outcome_pair", "update_critic", of_critic);
+    assert_close(&run.metric("loss")[1..2], &[dpo_loss(0.5, &in_step(&log_ratios, 2))]);
+    let (run, [log_ratios]) = trained("actor", "pair", "update", "sum(before - ref_logprob)");
+    assert_close(&run.metric("loss")[3..], &[dpo_loss(0.5, &in_step(&log_ratios, 4))]);
 }
