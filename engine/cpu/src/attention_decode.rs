@@ -5,7 +5,8 @@
 
 use crate::tile::{LINE, Tile, prefetch};
 
-/// The most rows for which this is quicker than the microkernel, which loads a key once for several.
+/// The most rows that are taken this way. Beyond them the microkernel is used, which loads a key once
+/// for several.
 pub(crate) const ROWS_MAX: usize = 8;
 /// The number of results that are summed at once, in registers.
 pub(crate) const SUMS: usize = 64;

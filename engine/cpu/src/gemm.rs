@@ -66,10 +66,37 @@ struct ForwardGemm<'a> {
     layers: Vec<(Mat<'a>, SharedOutput<'a>)>,
 }
 
-struct GemmTask {
-    layer: usize,
-    outputs: Range<usize>,
-    tokens: Range<usize>,
+/// A rectangle of one layer's result, which one thread computes.
+pub(crate) struct GemmTask {
+    pub(crate) layer: usize,
+    pub(crate) outputs: Range<usize>,
+    pub(crate) tokens: Range<usize>,
+}
+
+impl GemmTask {
+    /// Cuts the results of layers with these numbers of `outputs` into rectangles that shrink towards
+    /// the end. So threads finish together, while most of the work goes in long runs of weights,
+    /// which a thread prefetches for itself.
+    pub(crate) fn cut(x: Mat, outputs: &[usize], block_tokens: usize, threads: usize) -> Vec<Self> {
+        let mut values_left = outputs.iter().sum::<usize>() * x.rows;
+        let mut tasks = Vec::new();
+        for tokens in blocks(x.rows, block_tokens) {
+            let rows_min = (TASK_WORK_MIN / (tokens.len().max(8) * x.cols)).max(1);
+            for (layer, &all) in outputs.iter().enumerate() {
+                let mut first = 0;
+                while first < all {
+                    let share =
+                        if threads == 1 { values_left } else { 2 * values_left / (3 * threads) };
+                    let rows = (share / tokens.len()).max(rows_min);
+                    let end = all.min(first + rows.next_multiple_of(STRIP_ROWS / 2));
+                    values_left -= (end - first) * tokens.len();
+                    tasks.push(Self { layer, outputs: first..end, tokens: tokens.clone() });
+                    first = end;
+                }
+            }
+        }
+        tasks
+    }
 }
 
 thread_local!(static SCRATCH: RefCell<[Vec<f32>; 3]> = RefCell::default());
@@ -79,30 +106,11 @@ impl ForwardGemm<'_> {
         self.x.cols.div_ceil(self.simd.values_per_word(self.precision))
     }
 
-    /// Cuts the results into rectangles that shrink towards the end, so that threads finish
-    /// together while most of the work goes in pieces that pack their tokens once.
     fn tasks(&self, threads: usize) -> Vec<GemmTask> {
         let panel = self.kernel.cols;
-        let x = self.x;
         let tokens_max = (block_words() / self.depth_words() / panel).max(1) * panel;
-        let mut values_left = self.layers.iter().map(|(w, _)| w.rows * x.rows).sum::<usize>();
-        let mut tasks = Vec::new();
-        for tokens in blocks(x.rows, even_parts(x.rows, tokens_max, panel)) {
-            let rows_min = (TASK_WORK_MIN / (tokens.len().max(8) * x.cols)).max(1);
-            for (layer, (w, _)) in self.layers.iter().enumerate() {
-                let mut first = 0;
-                while first < w.rows {
-                    let share =
-                        if threads == 1 { values_left } else { 2 * values_left / (3 * threads) };
-                    let rows = (share / tokens.len()).max(rows_min);
-                    let end = w.rows.min(first + rows.next_multiple_of(STRIP_ROWS / 2));
-                    values_left -= (end - first) * tokens.len();
-                    tasks.push(GemmTask { layer, outputs: first..end, tokens: tokens.clone() });
-                    first = end;
-                }
-            }
-        }
-        tasks
+        let outputs = Vec::from_iter(self.layers.iter().map(|(w, _)| w.rows));
+        GemmTask::cut(self.x, &outputs, even_parts(self.x.rows, tokens_max, panel), threads)
     }
 
     /// Computes one task. `packed` is the first token of the block that this thread has packed.

@@ -10,7 +10,7 @@ use std::ops::Range;
 use rollgraph_numerics::QUANT_BLOCK;
 
 use crate::caches::block_words;
-use crate::gemm::{SharedOutput, TASK_WORK_MIN, blocks, even_parts};
+use crate::gemm::{GemmTask, SharedOutput, blocks, even_parts};
 use crate::pack::{Operand, aligned, transpose_to};
 use crate::quantized::NarrowMat;
 use crate::tile::{Microkernel, Tile};
@@ -57,19 +57,14 @@ impl Cpu {
                 });
             },
         );
-        let mut tasks = Vec::new();
-        for tokens in blocks(x.rows, even_parts(x.rows, block_words() / DEPTH_VALUES, width)) {
-            let rows = (TASK_WORK_MIN / (tokens.len() * x.cols)).max(1);
-            for (w, y) in &layers {
-                let outputs =
-                    blocks(w.rows, rows.next_multiple_of(strip_rows(tokens.len(), x.cols)));
-                tasks.extend(outputs.map(|outputs| (*w, y, outputs, tokens.clone())));
-            }
-        }
-        self.pool.each(tasks.into_iter(), |(w, y, outputs, tokens)| {
+        let outputs = Vec::from_iter(layers.iter().map(|(w, _)| w.rows));
+        let block_tokens = even_parts(x.rows, block_words() / DEPTH_VALUES, width);
+        let tasks = GemmTask::cut(x, &outputs, block_tokens, self.pool.threads());
+        self.pool.each(tasks.into_iter(), |GemmTask { layer, outputs, tokens }| {
+            let (w, y) = &layers[layer];
             let x = PackedTokens { panels: &packed[tokens.start * depth..], tokens };
             // SAFETY: tasks are disjoint rectangles of outputs that are borrowed exclusively.
-            unsafe { self.multiply_narrow(&x, w, outputs, y) };
+            unsafe { self.multiply_narrow(&x, *w, outputs, y) };
         });
     }
 
