@@ -73,8 +73,8 @@ python3() {
   case ${1-} in
     # The sweep trains every graph, and another stage runs its quick form.
     examples/learning/sweep.py) has_flags "$@" ;;
-    # The planner's accuracy is a matter of timing, so its script only has to load.
-    examples/planner/accuracy.py) [[ $(command python3 "$1" 2>&1) == *Usage:* ]] ;;
+    # The planner's accuracy and the time to a reward are matters of timing, so their scripts only have to load.
+    examples/planner/accuracy.py | examples/agents/time_to_reward.py) [[ $(command python3 "$1" 2>&1) == *Usage:* ]] ;;
     *) command python3 "$@" ;;
   esac
 }

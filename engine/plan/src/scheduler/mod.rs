@@ -149,18 +149,20 @@ impl<'a> Scheduler<'a> {
         self.oldest += 1;
     }
 
-    /// Starts the next work item, if one can start. Older steps and earlier tasks go first; then
-    /// decoding; then passes of a model over only some of a step's prompts, which cost more for
-    /// each; and last the samplers that only wait. An item takes its devices together or not at
-    /// all, so two groups never each hold what the other needs.
+    /// Starts the next work item, if one can start. First come the episodes that a pass has held
+    /// up; then older steps and earlier tasks; then decoding; then passes of a model over only some
+    /// of a step's prompts, which cost more for each; and last the samplers that only wait. An item
+    /// takes its devices together or not at all, so two groups never each hold what the other needs.
     pub fn start_next(&mut self, count: PromptCount) -> Option<WorkItem> {
         self.open(count);
         let mut reserved = BTreeSet::new();
-        let item = (self.first_free(self.ready(false), &mut reserved))
+        let item = (self.first_free(self.owed_advances(), &mut reserved))
+            .or_else(|| self.first_free(self.ready(false), &mut reserved))
             .or_else(|| self.first_free(self.advances(false), &mut reserved))
             .or_else(|| self.first_free(self.ready(true), &mut reserved))
             .or_else(|| self.first_free(self.advances(true), &mut reserved))?;
         self.begin(&item);
+        self.owe_slices(&item);
         let slot = self.items.iter().position(Option::is_none).unwrap_or(self.items.len());
         self.items.resize_with(self.items.len().max(slot + 1), || None);
         item.devices.iter().for_each(|device| self.busy[*device] = Some(slot));

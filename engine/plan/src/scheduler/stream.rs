@@ -6,6 +6,8 @@ use super::{Action, Scheduler, TaskState, WorkItem};
 
 /// A later step's work comes in this many parts a replica, so that it soon yields to the oldest's.
 const PARTS_AHEAD: usize = 4;
+/// The most time slices that a sampler with tools gets between two passes of other models.
+pub(super) const SLICES_BETWEEN_PASSES: usize = 16;
 
 /// How far each of a step's prompts has come in one task.
 #[derive(Clone)]
@@ -23,12 +25,17 @@ enum PromptState {
 }
 
 /// One replica of a sampler that has prompts in progress.
+#[derive(Default)]
 pub(super) struct SamplerReplica {
     task: usize,
     replica: usize,
     prompts: usize,
     /// The replica had nothing to decode at its last report.
     waiting: bool,
+    /// Whether it has ever had nothing to decode, as when its episodes wait for tools.
+    has_waited: bool,
+    /// The time slices that it may take ahead of all other work.
+    slices_owed: usize,
 }
 
 impl PromptStates {
@@ -121,7 +128,37 @@ impl Scheduler<'_> {
 
     /// A time slice for each sampler that is `waiting`, or for each that is not.
     pub(super) fn advances(&self, waiting: bool) -> impl Iterator<Item = WorkItem> {
-        let due = self.samplers.iter().filter(move |sampler| sampler.waiting == waiting);
+        self.advances_of(move |sampler| sampler.waiting == waiting)
+    }
+
+    /// A time slice for each sampler that is [owed](Self::owe_slices) one.
+    pub(super) fn owed_advances(&self) -> impl Iterator<Item = WorkItem> {
+        self.advances_of(|sampler| sampler.slices_owed > 0)
+    }
+
+    /// If `item` is a model's pass, lets the samplers with tools on its devices go first afterwards,
+    /// until they wait again. Otherwise a backlog of updates would stop the longest episodes, which
+    /// the next updates then wait for.
+    pub(super) fn owe_slices(&mut self, item: &WorkItem) {
+        let Some(step) = self.steps.front().filter(|_| self.max_staleness > 0) else { return };
+        let stream = |task: usize| step.tasks[task].schedule.stream.as_ref();
+        if !stream(item.task).is_some_and(|own| own.batches) {
+            return;
+        }
+        for sampler in self.samplers.iter_mut().filter(|sampler| sampler.has_waited) {
+            let devices =
+                stream(sampler.task).map_or(&[][..], |own| &own.replicas[sampler.replica]);
+            if devices.iter().any(|device| item.devices.contains(device)) {
+                sampler.slices_owed = SLICES_BETWEEN_PASSES;
+            }
+        }
+    }
+
+    fn advances_of(
+        &self,
+        is_due: impl Fn(&SamplerReplica) -> bool,
+    ) -> impl Iterator<Item = WorkItem> {
+        let due = self.samplers.iter().filter(move |sampler| is_due(sampler));
         due.filter_map(|&SamplerReplica { task, replica, .. }| {
             let stream = self.steps.front()?.tasks[task].schedule.stream.as_ref()?;
             let devices = &stream.replicas[replica];
@@ -160,8 +197,9 @@ impl Scheduler<'_> {
         self.mark(step, task, &item.prompts, PromptState::Sampling(replica));
         // To the back, so that samplers which share a device take turns.
         let known = self.sampler(task, replica).map(|at| self.samplers.remove(at));
-        let prompts = known.map_or(0, |known| known.prompts) + item.prompts.len();
-        self.samplers.push(SamplerReplica { task, replica, prompts, waiting: false });
+        let own = known.unwrap_or(SamplerReplica { task, replica, ..SamplerReplica::default() });
+        let prompts = own.prompts + item.prompts.len();
+        self.samplers.push(SamplerReplica { prompts, waiting: false, ..own });
     }
 
     pub(super) fn finish_part(&mut self, item: &WorkItem) {
@@ -198,7 +236,10 @@ impl Scheduler<'_> {
         for (step, prompt) in sampled {
             self.mark(*step, task, &[*prompt], PromptState::Sampled(replica));
         }
-        self.samplers[at].prompts -= sampled.len();
-        self.samplers[at].waiting = waiting;
+        let sampler = &mut self.samplers[at];
+        sampler.prompts -= sampled.len();
+        sampler.waiting = waiting;
+        sampler.has_waited |= waiting && sampler.prompts > 0;
+        sampler.slices_owed = if waiting { 0 } else { sampler.slices_owed.saturating_sub(1) };
     }
 }
