@@ -3,7 +3,7 @@
 use rollgraph::{Job, Settings};
 use rollgraph_plan::{Assumptions, CLUSTERS, Hardware, Planner};
 
-use crate::primitives::case::{Case, fixture};
+use crate::primitives::case::{Case, fixture, values};
 
 /// Rounds, forks, a buffer, empty groups, a second trainer, a blend and a swap.
 const EVERYTHING: &str = "[models]
@@ -39,6 +39,18 @@ fn sharded_layouts_agree_with_one_device() {
         let placement =
             format!("[groups]\nall = [0, 1, 2, 3]\nlow = [0, 1]\nhigh = [3, 2]\n[nodes]\n{nodes}");
         case().on(4, &placement).run::<0>(3).0.assert_agrees_with(&one, nodes);
+    }
+}
+
+#[test]
+fn with_equal_rewards_no_layout_trains_on_rounding() {
+    let mixed = "[groups]\nall = [0, 1]\n[nodes]\ndefault = { group = 'all', tp = 2 }\n\
+        reference = { group = 'all', dp = 2, tp = 1 }";
+    for graph in ["grpo", "ppo", "rloo", "reinforce_pp"] {
+        let case = Case::new(graph, "").rewards(|_| 0.0).on(2, mixed);
+        let (run, [gaps]) = case.watch("response", "old_logprob - ref_logprob").run(2);
+        assert!(values(&gaps).iter().any(|gap| *gap != 0.0), "{graph} has no rounding to ignore");
+        assert_eq!(run.metric("grad_norm"), [0.0; 2], "{graph}");
     }
 }
 

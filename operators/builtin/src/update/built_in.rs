@@ -120,7 +120,13 @@ fn kl(args: &Args) -> Result<Formula> {
     if args.has("old") {
         estimate = format!("({estimate}) * exp(clip(logprob - old, -20, 20))");
     }
-    Ok(Formula::new(&estimate, Level::Token).metric("kl", estimate))
+    // Two layouts of the same weights differ by rounding. With no other gradient, Adam would make a
+    // full step of that one. The gradient of k1 does not depend on the difference.
+    let loss = match estimator {
+        "k1" => estimate.clone(),
+        _ => format!("where(mean(abs(logprob - reference)) < 1e-4, 0, {estimate})"),
+    };
+    Ok(Formula::new(loss, Level::Token).metric("kl", estimate))
 }
 
 fn prefer(args: &Args) -> Result<Formula> {
