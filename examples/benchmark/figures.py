@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import processes
+from floor import Peaks, floor_of
 from llama_cpp import LlamaCpp
 from processes import Failure, note_seconds
 from systems import HERE, Measurement, Systems, fastest_precision
@@ -34,7 +35,7 @@ class Figures:
 
     def grpo(self) -> Iterator[Row]:
         """2 prompts × 8 samples × 64 new tokens on SmolLM2-135M-Instruct, against TRL"""
-        yield self.against_trl("GRPO", self.work())
+        yield from self.with_floor("GRPO", self.work())
 
     def compiled(self) -> Iterator[Row]:
         """the same, against TRL with torch.compile, once that has warmed up"""
@@ -49,18 +50,18 @@ class Figures:
 
     def dpo(self) -> Iterator[Row]:
         """4 pairs, against TRL"""
-        yield self.against_trl("DPO", self.work(graph="dpo", prompts_per_step=4))
+        yield from self.with_floor("DPO", self.work(graph="dpo", prompts_per_step=4))
 
     def second_model(self) -> Iterator[Row]:
         """GRPO on SmolLM2-360M-Instruct, against TRL"""
         work = self.work(model="HuggingFaceTB/SmolLM2-360M-Instruct", timed_steps=2)
-        yield self.against_trl("GRPO, SmolLM2-360M", work)
+        yield from self.with_floor("GRPO, SmolLM2-360M", work)
 
     def long_responses(self) -> Iterator[Row]:
         """GRPO with 512 new tokens, against TRL"""
         work = self.work(new_tokens=512, timed_steps=2)
         # TRL keeps 1.65 MB a token for the backward pass: 16 GB in one batch, beside its models.
-        yield self.against_trl("GRPO, 512-token responses", work, micro_batches=2)
+        yield from self.with_floor("GRPO, 512-token responses", work, micro_batches=2)
 
     def many_samples(self) -> Iterator[Row]:
         """GRPO on 20 prompts in one step, against the same prompts in ten steps"""
@@ -155,6 +156,22 @@ class Figures:
         other = f"TRL ({trl.settings})"
         figure = f"s a step, median of {work.timed_steps}"
         return compared(name, figure, ours.seconds, other, trl.seconds, ".2f")
+
+    def with_floor(self, name: str, work: Workload, micro_batches: int = 1) -> Iterator[Row]:
+        """The row against TRL and, for the workload's own model in f32, those against the floor."""
+        ours = self.systems.rollgraph(work)
+        # The peaks are measured straight afterwards, since a shared host's speed drifts.
+        peaks = Peaks.measure(self.systems)
+        yield self.against_trl(name, work, micro_batches)
+        if ours.settings != "f32" or self.model:
+            return
+        floor = floor_of(ours, work, peaks)
+        rates = (
+            f"{peaks.flops_per_second / 1e9:.0f} GFLOP/s, {peaks.bytes_per_second / 1e9:.1f} GB/s"
+        )
+        terms = f"{floor.arithmetic:.2f} + {floor.decoding_reads:.2f} + {floor.optimizer:.2f}"
+        for other, least in [(f"{rates}: {terms}", floor.total), ("overlapped", floor.overlapped)]:
+            yield compared(name, "s a step", ours.seconds, f"the floor ({other})", least, ".2f")
 
     def model_files(self, action: str) -> Path:
         folder = self.systems.new_folder()
