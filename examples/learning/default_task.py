@@ -106,7 +106,9 @@ class DefaultTask:
         evaluated = nodes[:count]
         # Only `blend` changes weights with no learning rate.
         blended = {node["model"] for node in nodes if node["op"] == "blend"}
-        is_fixed = all(own["op"] in STATELESS and own.get("model") not in blended for own in evaluated)
+        is_fixed = all(
+            own["op"] in STATELESS and own.get("model") not in blended for own in evaluated
+        )
         return any(map(reads_the_step, evaluated if evaluated and is_fixed else nodes))
 
     def check_rows(self) -> None:

@@ -30,7 +30,11 @@ GRADED_STEPS = [
 SEARCHES = [
     ("Which bird nests on {}?", "{} bird", "The bird that nests on {} is the {}."),
     ("What do the farms of {} grow?", "{} farms", "The farms of {} grow {}."),
-    ("When was the lighthouse of {} built?", "{} lighthouse", "The lighthouse of {} was built in {}."),
+    (
+        "When was the lighthouse of {} built?",
+        "{} lighthouse",
+        "The lighthouse of {} was built in {}.",
+    ),
 ]
 # Islands that the passages lack, with their answers to those questions.
 WORKED_ISLANDS = {

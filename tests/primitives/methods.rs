@@ -5,7 +5,9 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::primitives::case::{Case, Seen, assert_close, contexts, dpo_loss, in_step, rolled, rows, values};
+use crate::primitives::case::{
+    Case, Seen, assert_close, contexts, dpo_loss, in_step, rolled, rows, values,
+};
 
 /// GRPO's advantage of the better of two responses.
 const BETTER: f64 = FRAC_1_SQRT_2;

@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::primitives::case::{Case, Seen, assert_close, contexts, dpo_loss, in_step, rolled, values};
+use crate::primitives::case::{
+    Case, Seen, assert_close, contexts, dpo_loss, in_step, rolled, values,
+};
 
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
