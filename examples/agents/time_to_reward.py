@@ -15,7 +15,7 @@ from staleness import run
 
 SEEDS = [0, 1, 2]
 LOCKSTEP_STEPS = 24
-STALE_STEPS = range(24, 65, 4)
+STALE_STEPS = range(16, 41, 4)
 MAX_STALENESS = 15
 TASK = (
     "examples/agents/long_tail.toml --eval-data builtin:review_openings_held_out --set "

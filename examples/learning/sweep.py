@@ -54,7 +54,7 @@ class Sweep:
         path = self.folder / task.name / "result.json"
         own: Result = json.loads(path.read_text()) if path.exists() else {}
         known = (own, self.published.get(task.name, {}))
-        return next((result for result in known if fresh.items() <= result.items()), fresh)
+        return dict(next((result for result in known if fresh.items() <= result.items()), fresh))
 
     def keep(self, task: DefaultTask, result: Result) -> None:
         partial = self.folder / task.name / "result.partial"
@@ -118,7 +118,7 @@ class Sweep:
     def publish(self, tasks: dict[str, DefaultTask | None]) -> None:
         lines = []
         for task in filter(None, tasks.values()):
-            result = {"graph": task.name} | self.kept(task)
+            result: Result = {"graph": task.name, **self.kept(task)}
             for kind in result.keys() & KINDS:
                 result[kind] = {key: x for key, x in result[kind].items() if key != "seconds"}
             lines += [json.dumps(result) + "\n"] if "run" in result else []

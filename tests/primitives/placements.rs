@@ -46,7 +46,7 @@ fn sharded_layouts_agree_with_one_device() {
 fn with_equal_rewards_no_layout_trains_on_rounding() {
     let mixed = "[groups]\nall = [0, 1]\n[nodes]\ndefault = { group = 'all', tp = 2 }\n\
         reference = { group = 'all', dp = 2, tp = 1 }";
-    for graph in ["grpo", "ppo", "rloo", "reinforce_pp"] {
+    for graph in ["grpo", "ppo", "rloo", "reinforce_pp", "p3o"] {
         let case = Case::new(graph, "").rewards(|_| 0.0).on(2, mixed);
         let (run, [gaps]) = case.watch("response", "old_logprob - ref_logprob").run(2);
         assert!(values(&gaps).iter().any(|gap| *gap != 0.0), "{graph} has no rounding to ignore");

@@ -145,7 +145,7 @@ impl Scheduler<'_> {
         if !stream(item.task).is_some_and(|own| own.batches) {
             return;
         }
-        for sampler in self.samplers.iter_mut().filter(|sampler| sampler.has_waited) {
+        for sampler in self.samplers.iter_mut().filter(|own| own.has_waited && own.prompts > 0) {
             let devices =
                 stream(sampler.task).map_or(&[][..], |own| &own.replicas[sampler.replica]);
             if devices.iter().any(|device| item.devices.contains(device)) {
