@@ -1,6 +1,6 @@
 """Times how long `long_tail.toml` takes to reach a held-out reward, in lockstep and with staleness.
 
-Usage, from the repository's root: time_to_reward.py ROLLGRAPH [MAX_STALENESS]
+Usage: time_to_reward.py ROLLGRAPH [MAX_STALENESS], from the repository's root.
 Prints a Markdown table, in about half an hour. Run nothing else meanwhile.
 
 The target is the held-out reward after lockstep's last step, and lockstep's time is that of its
