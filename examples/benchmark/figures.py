@@ -160,10 +160,11 @@ class Figures:
     def with_floor(self, name: str, work: Workload, micro_batches: int = 1) -> Iterator[Row]:
         """The row against TRL and, for the workload's own model in f32, those against the floor."""
         ours = self.systems.rollgraph(work)
+        has_floor = ours.settings == "f32" and not self.model
         # The peaks are measured straight afterwards, since a shared host's speed drifts.
-        peaks = Peaks.measure(self.systems)
+        peaks = Peaks.measure(self.systems) if has_floor else None
         yield self.against_trl(name, work, micro_batches)
-        if ours.settings != "f32" or self.model:
+        if peaks is None:
             return
         floor = floor_of(ours, work, peaks)
         rates = (

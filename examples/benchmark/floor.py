@@ -1,7 +1,6 @@
 """The least time that a step of a Llama model can take in f32, at this machine's measured peaks."""
 
 import json
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,8 +59,7 @@ def floor_of(run: Measurement, work: Workload, peaks: Peaks) -> Floor:
     steps = range(work.warm_up_steps + 1, work.steps + 1)
     each = [[sample for sample in samples if sample["step"] == step] for step in steps]
     floors = [step_floor(config, own, work.graph != "dpo", peaks) for own in each]
-    middle = statistics.median_low(floor.total for floor in floors)
-    return next(floor for floor in floors if floor.total == middle)
+    return sorted(floors, key=lambda floor: floor.total)[(len(floors) - 1) // 2]
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
