@@ -28,6 +28,9 @@ pub(crate) struct DoctorArgs {
     /// Only this precision of matrix multiplications (GEMMs) [default: both]
     #[arg(long, value_parser = ["f32", "bf16"])]
     precision: Option<String>,
+    /// The most memory to take of each GPU, such as 12GB [default: what is free]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
     /// In kernel-times, only this kernel; repeat it for more
     #[arg(long, value_name = "NAME")]
     kernel: Vec<String>,
@@ -60,6 +63,15 @@ enum DoctorPart {
 pub(crate) fn doctor(arguments: &DoctorArgs) -> Result<()> {
     let mut settings = Settings::default();
     arguments.devices.iter().try_for_each(|devices| settings.set_devices(devices))?;
+    if let Some(memory) = &arguments.memory {
+        if settings.gpus.is_none() {
+            return Err(Error::input(
+                "`--memory` limits what is taken of GPUs, and none is checked",
+            )
+            .hint("add `--devices cuda:0`"));
+        }
+        settings.set_memory(memory).map_err(|error| error.context("`--memory`"))?;
+    }
     let wants = |part| arguments.parts.contains(&part);
     if !arguments.kernel.is_empty() && !wants(DoctorPart::KernelTimes) {
         return Err(Error::input("`--kernel` chooses among the kernels that are timed")

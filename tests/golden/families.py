@@ -31,6 +31,8 @@ LOGPROB_LIMIT = 1e-4
 GRADIENT_LIMIT = 2e-3
 KL_COEF = 0.5
 LR = 0.5
+# What a run takes of a real GPU, so that several checks can share one.
+GPU_MEMORY = "2GB"
 # The last is longer than a page of the KV cache.
 PROMPTS = ["Two and three?", "The film was good, and", "There are ten apples in the basket. " * 4]
 # With an epsilon of 1, AdamW's first step is `lr · g / (|g| + 1)`, so an export gives the gradient.
@@ -56,6 +58,7 @@ class Case:
 
     def __init__(self, arguments: argparse.Namespace, name: str, folder: Path) -> None:
         self.binary, self.stand_ins = arguments.rollgraph, arguments.stand_ins
+        self.gpus: int = arguments.gpus
         self.family, self.folder, self.model = FAMILIES[name], folder, folder / "model"
         write(name, self.model)
         self.data = folder / "data.jsonl"
@@ -70,8 +73,10 @@ class Case:
             placement.write_text(f"[groups]\nall = {list(range(devices))}\n[nodes]\n{default}\n")
             names = f"cuda:0-{devices - 1}" if gpus else f"cpu:{devices}"
             words += f" --placement {placement} --devices {names}"
-        if gpus:
+        if gpus and self.stand_ins:
             environment["LD_LIBRARY_PATH"] = str(self.stand_ins)
+        elif gpus:
+            words += f" --memory {GPU_MEMORY}"
         if "--precision" not in words:
             words += " --precision f32"
         command = [self.binary, *words.split(), "--model", self.model]
@@ -290,10 +295,11 @@ def check_plan(case: Case) -> Checks:
 
 
 def check_gpus(case: Case) -> Checks:
-    """On the stand-ins for NVIDIA's libraries, if there are any."""
-    if case.stand_ins is None:
+    """On GPUs, or on the stand-ins for NVIDIA's libraries, if there are any."""
+    if not (case.stand_ins or case.gpus):
         return
-    yield case.agrees(case.grpo("gpus", TP_AND_PP, gpus=True), f"CUDA, {TP_AND_PP[1]}")
+    layout = TP_AND_PP if case.stand_ins or case.gpus >= TP_AND_PP[0] else (1, "dp = 1")
+    yield case.agrees(case.grpo("gpus", layout, gpus=True), f"CUDA, {layout[1]}")
     if not case.family.in_bf16:
         return
     run = case.grpo("bf16", (1, "dp = 1"), "--steps 1 --precision bf16", gpus=True)
@@ -325,12 +331,18 @@ def verdicts(case: Case, checks: dict[str, Callable[[Case], Checks]]) -> Checks:
             yield False, f"{name}: {error}"
 
 
+def add_gpu_flags(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--stand-ins", type=Path, help="what engine/cuda/host/libraries/build made")
+    either.add_argument("--gpus", type=int, default=0, help="how many real GPUs there are")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rollgraph")
     parser.add_argument("rows", nargs="*", default=list(FAMILIES))
     parser.add_argument("--checks", nargs="+", choices=list(CHECKS), default=list(CHECKS))
-    parser.add_argument("--stand-ins", type=Path, help="what engine/cuda/host/libraries/build made")
+    add_gpu_flags(parser)
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep models and runs")
     arguments, failed = parser.parse_args(), False
     logging.set_verbosity_error()

@@ -14,7 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from families import KL_COEF, LOGPROB_LIMIT, LORA, ONE, Case, Checks, compare, replay, samples_of
+from families import (
+    KL_COEF,
+    LOGPROB_LIMIT,
+    LORA,
+    ONE,
+    Case,
+    Checks,
+    add_gpu_flags,
+    compare,
+    replay,
+    samples_of,
+)
 from family_table import FAMILIES, Family
 from reference import Sample, clipped, group_advantages, k3, logprobs, read_groups, read_lines
 from safetensors.torch import save_file
@@ -155,8 +166,8 @@ def check_rounds(case: Case) -> Checks:
 
 
 def check_gpus(case: Case) -> Checks:
-    """Expert parallelism on the stand-ins for NVIDIA's libraries, if there are any."""
-    if case.stand_ins is None:
+    """Expert parallelism on four GPUs, or on the stand-ins for NVIDIA's libraries."""
+    if case.stand_ins is None and case.gpus < SPLIT[0]:
         return
     yield case.agrees(case.grpo("gpus", SPLIT, gpus=True), f"CUDA, {SPLIT[1]}")
     run = case.grpo("bf16", (2, "ep = 2, zero = 1"), "--steps 1 --precision bf16", gpus=True)
@@ -171,7 +182,7 @@ def main() -> None:
     special = {"many_rounds": [check_rounds], "aligned": [check_gpus]}
     usual = [check_aux_loss, check_replay, check_files]
     parser.add_argument("rows", nargs="*", default=["qwen3_moe", "granitemoe", "gpt_oss", *special])
-    parser.add_argument("--stand-ins", type=Path, help="what engine/cuda/host/libraries/build made")
+    add_gpu_flags(parser)
     arguments, failed = parser.parse_args(), False
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -36,6 +36,7 @@ class VisionCase(Case):
 
     def __init__(self, arguments: Any, name: str, folder: Path, trains_tower: bool) -> None:
         self.binary, self.stand_ins = arguments.rollgraph, arguments.stand_ins
+        self.gpus = arguments.gpus
         self.folder, self.model = folder, FIXTURES / "models" / name
         self.family = Family(name, layouts=LAYOUTS, auto=AutoModelForImageTextToText)
         self.trains_tower = trains_tower
@@ -142,7 +143,7 @@ def main() -> None:
     parser.add_argument("rollgraph")
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--checks", nargs="+", choices=list(CHECKS), default=list(CHECKS))
-    parser.add_argument("--stand-ins", type=Path, help="what engine/cuda/host/libraries/build made")
+    families.add_gpu_flags(parser)
     arguments, failed = parser.parse_args(), False
     logging.set_verbosity_error()
     logging.disable_progress_bar()
