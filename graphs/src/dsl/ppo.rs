@@ -42,8 +42,7 @@ pub fn ppo() -> Graph {
     let values = rollouts.values(&critic).micro_batch_tokens(micro_batch);
 
     let log_ratio = || rollouts.old_logprob() - &ref_logprob;
-    let exceeds_rounding = ge(mean(abs(log_ratio())), 1e-4);
-    let kl = graph.map("kl", log_ratio() * exceeds_rounding).log(true);
+    let kl = graph.map("kl", log_ratio() * exceeds_rounding(log_ratio())).log(true);
     let penalty = adaptive_kl_coef(&graph, sum(&kl));
     let advantage = values.gae(at_end(&reward) - penalty * kl).gamma(gamma).lambda(lambda);
 

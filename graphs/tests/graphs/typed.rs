@@ -40,7 +40,7 @@ fn the_types_of_expressions_have_the_levels_that_the_checker_finds() {
         lt(p, r), le(p, r), gt(p, r), ge(p, r), eq(p, r), ne(p, r), and(p, r), or(p, r),
         clip(p, 0, r), if_else(p, t, r), at_end(r) + t, at_end(p) + t, whiten(t), batch_rank(p),
         sum(t), mean(t), std(t), token_min(t), token_max(t), count(t), first(t), last(t),
-        quantile(t, c), position(t), tail(t), count(1) + sum(t),
+        quantile(t, c), exceeds_rounding(t), position(t), tail(t), count(1) + sum(t),
         group_sum(r), group_mean(r), group_std(r), group_min(r), group_max(r), group_count(r),
         group_quantile(r, 0.5), nth(r, 0), group_position(r), group_rank(r), group_tail(r),
         batch_sum(t), batch_mean(r), batch_std(p), batch_min(t), batch_max(t), batch_count(t),

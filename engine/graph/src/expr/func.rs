@@ -91,6 +91,7 @@ const TABLE: &[(&str, usize, Binding, Func)] = &[
     ("std", 1, Binding::Atom, Func::Reduce(R::Std, Sample)),
     ("token_min", 1, Binding::Atom, Func::Reduce(R::Min, Sample)),
     ("token_max", 1, Binding::Atom, Func::Reduce(R::Max, Sample)),
+    ("exceeds_rounding", 1, Binding::Atom, Func::Reduce(R::ExceedsRounding, Sample)),
     ("quantile", 2, Binding::Atom, Func::Quantile(Sample)),
     ("position", 1, Binding::Atom, Func::Along(A::Position, Sample)),
     ("tail", 1, Binding::Atom, Func::Along(A::Tail, Sample)),

@@ -27,7 +27,7 @@ use func::Func;
 /// | unchanged | `position(x)` and `group_position(x)` count a response's tokens and a group's samples, from 0 |
 /// | unchanged | `tail(x)` and `group_tail(x)` sum `x` from this token or sample to the last |
 /// | unchanged | `group_rank(x)` and `batch_rank(x)` are 0 for the largest; ties go by order |
-/// | token to sample | `sum` `mean` `std` `token_min` `token_max` `count` `first` `last` `quantile(x, q)` |
+/// | token to sample | `sum` `mean` `std` `token_min` `token_max` `count` `first` `last` `quantile(x, q)` `exceeds_rounding` |
 /// | sample to token | `at_end(x)` is `x` at the last token and 0 elsewhere |
 /// | sample to prompt | `group_sum` `group_mean` `group_std` `group_min` `group_max` `group_count` `group_quantile(x, q)` |
 /// | sample to prompt | `nth(x, i)` is the group's sample `i`, from 0, or NaN if it has none |

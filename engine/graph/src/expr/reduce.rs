@@ -1,6 +1,8 @@
 //! Functions of many values, each beside its derivative. All of them skip NaN.
 
 const WHITEN_EPSILON: f64 = 1e-8;
+/// The mean difference up to which two layouts' log-probabilities of the same weights may lie apart.
+const ROUNDING: f64 = 1e-4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Reducer {
@@ -12,6 +14,7 @@ pub(super) enum Reducer {
     Count,
     First,
     Last,
+    ExceedsRounding,
 }
 
 impl Reducer {
@@ -25,6 +28,10 @@ impl Reducer {
             Self::Count => count(xs),
             Self::First => known(xs).next().unwrap_or(f64::NAN),
             Self::Last => known(xs).next_back().unwrap_or(f64::NAN),
+            Self::ExceedsRounding => match sum(known(xs).map(f64::abs)) / count(xs) {
+                size if size.is_nan() => f64::NAN,
+                size => f64::from(size >= ROUNDING),
+            },
         }
     }
 
@@ -42,7 +49,7 @@ impl Reducer {
             Self::Std if y == 0.0 => 0.0,
             Self::Std => (x - mean) / ((count - 1.0) * y),
             Self::Min | Self::Max => f64::from(x == y) / ties,
-            Self::Count => 0.0,
+            Self::Count | Self::ExceedsRounding => 0.0,
             Self::First => f64::from(Some(i) == first),
             Self::Last => f64::from(Some(i) == last),
         };

@@ -38,6 +38,8 @@ fn values() {
         ("last(t)", Sample, &[2.0, NAN, 4.0, 8.0]),
         ("first(t)", Sample, &[1.0, NAN, 4.0, 8.0]),
         ("token_max(t) - token_min(t) + std(t)^2", Sample, &[1.5, NAN, 0.0, 0.0]),
+        ("exceeds_rounding(t * -3e-5)", Sample, &[0.0, NAN, 1.0, 1.0]),
+        ("exceeds_rounding(t - 1.5)", Sample, &[1.0, NAN, 1.0, 1.0]),
         ("quantile(t, 0.25)", Sample, &[1.25, NAN, 4.0, 8.0]),
         ("group_quantile(r, 1)", Prompt, &[3.0, NAN, 5.0]),
         ("batch_quantile(t, 0.8)", Step, &[5.6]),

@@ -70,7 +70,7 @@ macro_rules! reductions {
 
 reductions! {
     "each response's tokens", PerToken => PerSample:
-        sum, mean, std, token_min, token_max, count, first, last, quantile(q);
+        sum, mean, std, token_min, token_max, count, first, last, quantile(q), exceeds_rounding;
     "each response's tokens", PerToken => PerToken:
         position, tail;
     "each prompt's samples", PerSample => PerPrompt:

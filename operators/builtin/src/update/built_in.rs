@@ -124,7 +124,7 @@ fn kl(args: &Args) -> Result<Formula> {
     // full step of that one. The gradient of k1 does not depend on the difference.
     let loss = match estimator {
         "k1" => estimate.clone(),
-        _ => format!("where(mean(abs(logprob - reference)) < 1e-4, 0, {estimate})"),
+        _ => format!("where(exceeds_rounding(logprob - reference), {estimate}, 0)"),
     };
     Ok(Formula::new(loss, Level::Token).metric("kl", estimate))
 }

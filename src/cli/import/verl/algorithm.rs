@@ -115,7 +115,7 @@ fn kl_penalty(
             _ => "min(exp(ref_logprob - old_logprob) - (ref_logprob - old_logprob) - 1, 10)",
         };
     // As in `ppo`, a difference of rounding must not become a reward.
-    draft.map("kl", &format!("({estimate}) * (mean(abs(old_logprob - ref_logprob)) >= 1e-4)"));
+    draft.map("kl", &format!("({estimate}) * exceeds_rounding(old_logprob - ref_logprob)"));
     draft.key("kl", "log", true);
     let coefficient = recipe.number("algorithm.kl_ctrl.kl_coef")?.unwrap_or(0.001);
     let name = if has_kl_loss { "reward_kl_coef" } else { "kl_coef" };
