@@ -111,8 +111,9 @@ impl Values {
             return Ok(self.clone());
         }
         let spans = rows.spans(self.level, level)?;
-        let data = self.data.iter().zip(spans).flat_map(|(&x, span)| repeat_n(x, span.len()));
-        Ok(Values { level, data: data.collect() })
+        let mut data = Vec::with_capacity(rows.len(level));
+        self.data.iter().zip(spans).for_each(|(&x, span)| data.extend(repeat_n(x, span.len())));
+        Ok(Values { level, data })
     }
 
     pub(crate) fn check_len(&self, rows: &Rows) -> Result<()> {

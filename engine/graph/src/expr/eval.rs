@@ -7,7 +7,7 @@ use rollgraph_error::{Error, Result};
 use super::func::{Func, check_quantile, nth_position};
 use super::order::quantile;
 use super::reduce::whiten;
-use super::{Expr, ExprOp, Number};
+use super::{Expr, ExprOp, Number, pointwise};
 use crate::rows::{Level, Rows, Values};
 
 impl Expr {
@@ -78,9 +78,9 @@ impl<'a> Operands<'a> {
         &self.values[0].data
     }
 
-    /// Each argument's value at position `i`, then zeros.
-    pub(super) fn at(&self, i: usize) -> [f64; 3] {
-        std::array::from_fn(|arg| self.values.get(arg).map_or(0.0, |values| values.data[i]))
+    /// Each argument's values, with the first in place of those that the function lacks.
+    pub(super) fn three(&self) -> [&[f64]; 3] {
+        std::array::from_fn(|arg| self.values.get(arg).map_or(self.first(), |values| &values.data))
     }
 }
 
@@ -114,7 +114,7 @@ fn apply(func: Func, args: &[&Values], rows: &Rows) -> Result<Values> {
     let operands = Operands::new(func, args, rows)?;
     let xs = operands.first();
     let data = match func {
-        Func::Pointwise(func) => (0..xs.len()).map(|i| func.apply(&operands.at(i))).collect(),
+        Func::Pointwise(func) => pointwise::values(func, operands.three()),
         Func::Reduce(reducer, level) => {
             let spans = rows.spans(level, operands.input)?;
             spans.into_iter().map(|span| reducer.apply(&xs[span])).collect()

@@ -6,7 +6,7 @@ use super::eval::{Operands, gather, last_tokens, look_up, picked_samples, scatte
 use super::func::Func;
 use super::order::quantile_derivatives;
 use super::reduce::{sum, whiten_gradient};
-use super::{Expr, ExprOp};
+use super::{Expr, ExprOp, pointwise};
 use crate::rows::{Rows, Values};
 
 impl Expr {
@@ -80,9 +80,14 @@ impl Call<'_> {
         let xs = operands.first();
         let ys = self.result;
         let gradient: Vec<f64> = match self.func {
-            Func::Pointwise(func) => (0..xs.len())
-                .map(|i| chain(grad_output[i], func.derivatives(&operands.at(i), ys[i])[which]))
-                .collect(),
+            Func::Pointwise(func) => {
+                let derivatives = pointwise::derivatives(func, operands.three(), ys, which);
+                derivatives
+                    .into_iter()
+                    .zip(grad_output)
+                    .map(|(own, grad)| chain(*grad, own))
+                    .collect()
+            }
             Func::Reduce(reducer, level) => {
                 let spans = rows.spans(level, operands.input)?.into_iter().enumerate();
                 let derivatives = spans.map(|(i, span)| (i, reducer.derivatives(&xs[span], ys[i])));

@@ -163,7 +163,8 @@ impl Expr {
             let numbers: Option<Vec<f64>> = ops[start..].iter().map(number).collect();
             if let (ExprOp::Call(Func::Pointwise(func)), Some(numbers)) = (op, numbers) {
                 ops.truncate(start);
-                ops.push(ExprOp::Number(Number(func.apply(&numbers))));
+                let args = std::array::from_fn(|at| numbers.get(at).copied().unwrap_or(0.0));
+                ops.push(ExprOp::Number(Number(func.apply(args))));
             } else {
                 ops.push(op.clone());
             }

@@ -35,9 +35,55 @@ pub(super) enum Pointwise {
     Fill,
 }
 
+/// Evaluates `$loop` with `$func` as a constant if it is a cheap function, so that the compiler makes a
+/// vector loop for each. A GPU waits while a loss is computed for every token.
+macro_rules! specialized {
+    ($func:ident, $loop:expr) => {
+        specialized!($func, $loop, Add Sub Mul Div Neg Abs Min Max Clip Where Detach Fill Less Greater)
+    };
+    ($func:ident, $loop:expr, $($cheap:ident)*) => {
+        match $func {
+            $(Pointwise::$cheap => {
+                #[allow(non_upper_case_globals)]
+                const $func: Pointwise = Pointwise::$cheap;
+                $loop
+            })*
+            _ => $loop,
+        }
+    };
+}
+
+/// The arguments at each position. A function of fewer than three gets its first in place of the rest.
+fn each([a, b, c]: [&[f64]; 3]) -> impl Iterator<Item = [f64; 3]> {
+    a.iter().zip(b).zip(c).map(|((a, b), c)| [*a, *b, *c])
+}
+
+/// The value of `func` at each position of `args`.
+pub(super) fn values(func: Pointwise, args: [&[f64]; 3]) -> Vec<f64> {
+    specialized!(func, each(args).map(|args| func.apply(args)).collect())
+}
+
+/// The derivative of `func` with respect to argument `which` at each position, where its values are `ys`.
+pub(super) fn derivatives(
+    func: Pointwise,
+    args: [&[f64]; 3],
+    ys: &[f64],
+    which: usize,
+) -> Vec<f64> {
+    let pick = |[a, b, c]: [f64; 3]| match which {
+        0 => a,
+        1 => b,
+        _ => c,
+    };
+    specialized!(
+        func,
+        each(args).zip(ys).map(|(args, y)| pick(func.derivatives(args, *y))).collect()
+    )
+}
+
 impl Pointwise {
-    pub(super) fn apply(self, args: &[f64]) -> f64 {
-        let [a, b, c] = padded(args);
+    #[inline(always)]
+    pub(super) fn apply(self, [a, b, c]: [f64; 3]) -> f64 {
         match self {
             Self::Known => f64::from(!a.is_nan()),
             Self::Fill if a.is_nan() => b,
@@ -79,8 +125,8 @@ impl Pointwise {
 
     /// The derivative with respect to each argument, where the function's value is `y`. Kinks
     /// follow PyTorch.
-    pub(super) fn derivatives(self, args: &[f64], y: f64) -> [f64; 3] {
-        let [a, b, c] = padded(args);
+    #[inline(always)]
+    fn derivatives(self, [a, b, c]: [f64; 3], y: f64) -> [f64; 3] {
         let unary = |derivative| [derivative, 0.0, 0.0];
         match self {
             Self::Or | Self::And | Self::Not | Self::Detach | Self::Known => [0.0; 3],
@@ -112,10 +158,6 @@ impl Pointwise {
             Self::Fill => [!a.is_nan(), a.is_nan(), false].map(f64::from),
         }
     }
-}
-
-fn padded(args: &[f64]) -> [f64; 3] {
-    std::array::from_fn(|i| args.get(i).copied().unwrap_or(0.0))
 }
 
 fn sigmoid(x: f64) -> f64 {
