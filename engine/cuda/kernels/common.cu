@@ -76,15 +76,28 @@ DEVICE void store8_f32(float* values, i64 i, const float x[8]) {
   store16(values + i + 4, high);
 }
 
-// The eight values from `i` on, which must start on a multiple of 16 bytes.
-DEVICE void load8(float x[8], struct Values values, i64 i) {
+// Eight values as they are stored. A thread waits for a load only when it widens them, so a kernel that
+// first fetches all its operands waits once.
+struct Stored8 { struct Words4 first, second; };
+
+// The eight values from `i` on, which must start on a multiple of 16 bytes. Zeros unless `is_read`.
+DEVICE struct Stored8 fetch8(struct Values values, i64 i, int is_read) {
+  struct Stored8 stored = {{{0}}, {{0}}};
+  const char* from = values_after(values, i).tagged - holds_bf16(values);
+  if (is_read) stored.first = load16(from);
+  if (is_read && !holds_bf16(values)) stored.second = load16(from + 16);
+  return stored;
+}
+
+DEVICE void widen8(float x[8], struct Values values, struct Stored8 stored) {
   if (holds_bf16(values)) {
-    struct Words4 pairs = load16(values.tagged - 1 + 2 * i);
-    UNROLL for (int j = 0; j < 4; j++) x[2 * j] = low_bf16(pairs.w[j]), x[2 * j + 1] = high_bf16(pairs.w[j]);
+    UNROLL for (int j = 0; j < 4; j++) x[2 * j] = low_bf16(stored.first.w[j]), x[2 * j + 1] = high_bf16(stored.first.w[j]);
   } else {
-    load8_f32(x, (const float*)values.tagged, i);
+    UNROLL for (int j = 0; j < 4; j++) x[j] = __uint_as_float(stored.first.w[j]), x[4 + j] = __uint_as_float(stored.second.w[j]);
   }
 }
+
+DEVICE void load8(float x[8], struct Values values, i64 i) { widen8(x, values, fetch8(values, i, 1)); }
 
 DEVICE void store8(struct Values values, i64 i, const float x[8]) {
   if (holds_bf16(values)) {

@@ -7,8 +7,8 @@
 KERNEL(sum_wide, 256, struct Values to, left, right; i64 len;) {
   EACH_IN_GRID(i, a.len / 8) {
     float x[8], y[8];
-    load8(x, a.left, 8 * i);
-    load8(y, a.right, 8 * i);
+    struct Stored8 left = fetch8(a.left, 8 * i, 1), right = fetch8(a.right, 8 * i, 1);
+    widen8(x, a.left, left), widen8(y, a.right, right);
     EIGHT(j) x[j] += y[j];
     store8(a.to, 8 * i, x);
   }
@@ -56,11 +56,13 @@ KERNEL(norm_forward_wide, 1024, struct Norm norm; struct Values y, x, branch; fl
   int lanes = (int)a.lanes, col = (int)threadIdx.x % lanes * 8;
   i64 row = (i64)blockIdx.x * ((int)blockDim.x / lanes) + (int)threadIdx.x / lanes, at = row * a.norm.width + col;
   int is_idle = row >= a.rows || col >= a.norm.width;
-  float x[8] = {0};
-  if (!is_idle) load8(x, a.x, at);
-  if (!is_idle && a.branch.tagged) {
+  int has_branch = !is_idle && a.branch.tagged;
+  struct Stored8 stored = fetch8(a.x, at, !is_idle), stored_branch = fetch8(a.branch, at, has_branch);
+  float x[8];
+  widen8(x, a.x, stored);
+  if (has_branch) {
     float branch[8];
-    load8(branch, a.branch, at);
+    widen8(branch, a.branch, stored_branch);
     EIGHT(j) x[j] += branch[j];
     store8_f32(a.sum, at, x);
   }
@@ -80,8 +82,9 @@ KERNEL(norm_backward_wide, 1024, struct Norm norm; struct Values dx, dy, x; floa
   for (i64 first = (i64)blockIdx.x * rows_in_block; first < a.rows; first += gridDim.x * rows_in_block) {
     i64 at = (first + own) * a.norm.width + col;
     int is_idle = first + own >= a.rows || col >= a.norm.width;
-    float x[8] = {0}, d[8] = {0}, other[8];
-    if (!is_idle) load8(x, a.x, at), load8(d, a.dy, at);
+    struct Stored8 stored = fetch8(a.x, at, !is_idle), dy = fetch8(a.dy, at, !is_idle);
+    float x[8], d[8], other[8];
+    widen8(x, a.x, stored), widen8(d, a.dy, dy);
     float scale = standardize(a.norm, x, is_idle, lanes);
     EIGHT(j) dweight[j] += d[j] * x[j];
     if (!is_idle) apply_weight(a.norm, col, d);
@@ -101,14 +104,18 @@ KERNEL(norm_backward_wide, 1024, struct Norm norm; struct Values dx, dy, x; floa
   }
 }
 
+// Most models' activation gets code of its own, with no choices in it.
+#define IS_SWIGLU (a.function == SILU && a.gate.tagged)
+
 // As `activate_forward`.
 KERNEL(activate_forward_wide, 256, struct Values y, gate, up; i64 len, cols, stride, function;) {
   EACH_IN_GRID(i, a.len / 8) {
     i64 at = strided(8 * i, a.cols, a.stride);
-    float gate[8] = {0}, up[8];
-    load8(up, a.up, at);
-    if (a.gate.tagged) load8(gate, a.gate, at);
-    EIGHT(j) up[j] = activated(a.function, a.gate.tagged != 0, gate[j], up[j]);
+    struct Stored8 stored_up = fetch8(a.up, at, 1), stored_gate = fetch8(a.gate, at, a.gate.tagged != 0);
+    float gate[8], up[8];
+    widen8(up, a.up, stored_up), widen8(gate, a.gate, stored_gate);
+    if (IS_SWIGLU) EIGHT(j) up[j] = activated(SILU, 1, gate[j], up[j]);
+    else EIGHT(j) up[j] = activated(a.function, a.gate.tagged != 0, gate[j], up[j]);
     store8(a.y, 8 * i, up);
   }
 }
@@ -117,11 +124,12 @@ KERNEL(activate_forward_wide, 256, struct Values y, gate, up; i64 len, cols, str
 KERNEL(activate_backward_wide, RESIDENT(256, 4), struct Values dy, gate, up; i64 len, cols, stride, function;) {
   EACH_IN_GRID(i, a.len / 8) {
     i64 at = strided(8 * i, a.cols, a.stride);
-    float gate[8] = {0}, up[8], dy[8];
-    load8(up, a.up, at);
-    load8(dy, a.dy, 8 * i);
-    if (a.gate.tagged) load8(gate, a.gate, at);
-    EIGHT(j) differentiate(a.function, a.gate.tagged != 0, &gate[j], &up[j], &dy[j]);
+    struct Stored8 stored_up = fetch8(a.up, at, 1), stored_gate = fetch8(a.gate, at, a.gate.tagged != 0);
+    struct Stored8 stored_dy = fetch8(a.dy, 8 * i, 1);
+    float gate[8], up[8], dy[8];
+    widen8(up, a.up, stored_up), widen8(gate, a.gate, stored_gate), widen8(dy, a.dy, stored_dy);
+    if (IS_SWIGLU) EIGHT(j) differentiate(SILU, 1, &gate[j], &up[j], &dy[j]);
+    else EIGHT(j) differentiate(a.function, a.gate.tagged != 0, &gate[j], &up[j], &dy[j]);
     store8(a.up, at, up);
     store8(a.dy, 8 * i, dy);
     if (a.gate.tagged) store8(a.gate, at, gate);

@@ -50,7 +50,7 @@ KERNEL(norm_backward, 256, struct Norm norm; struct Values d; float* dweight_row
 #define GELU_SCALE 1.5957691216f
 #define GELU_CUBIC 0.044715f
 
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 
 // The values of a kernel's `function`.
 #define SILU 0

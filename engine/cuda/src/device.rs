@@ -21,6 +21,8 @@ use crate::{Address, Cost, Grid, HostValues, NcclCall, startup_check};
 
 /// The number of rows that one thread adds up.
 const BAND_ROWS: usize = 32;
+/// The number of values that the host rounds to bf16 before it uploads them, which stay in its cache.
+const ROUNDED_AT_ONCE: usize = 1 << 18;
 
 struct Offloaded(HostValues);
 
@@ -141,18 +143,21 @@ impl Device for Gpu {
 
     fn write(&self, to: &mut Buffer, values: &[f32]) {
         assert_eq!(to.len(), values.len());
-        let rounds = to.dtype() == DType::Bf16 && !self.is_meta();
-        let rounded = rounds.then(|| Vec::from_iter(values.iter().copied().map(bf16_bits)));
-        let bytes: &[u8] =
-            rounded.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
-        let bytes = &bytes[..to.dtype().bytes(to.len())];
-        let to = self.stream.address(to.view());
+        let dtype = to.dtype();
+        let rounds = dtype == DType::Bf16 && !self.is_meta();
+        let piece_len = if rounds { ROUNDED_AT_ONCE } else { values.len().max(1) };
+        let starts = (self.stream.address(to.view())..).step_by(dtype.bytes(piece_len));
+        for (to, values) in starts.zip(values.chunks(piece_len)) {
+            let rounded = rounds.then(|| Vec::from_iter(values.iter().copied().map(bf16_bits)));
+            let bytes: &[u8] =
+                rounded.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
+            let bytes = &bytes[..dtype.bytes(values.len())];
+            // SAFETY: the buffer and the values are equally long.
+            self.stream.queue(|driver| unsafe { driver.upload(to, bytes) });
+        }
         if !values.is_empty() {
-            self.stream.queue(|driver| {
-                // SAFETY: the buffer and the values are equally long. The values may be pinned,
-                // hence the wait.
-                unsafe { driver.upload(to, bytes) }.and_then(|()| driver.synchronize())
-            });
+            // The values may be pinned, and then are read until the copy is done.
+            self.stream.queue(|driver| driver.synchronize());
         }
     }
 

@@ -49,6 +49,8 @@ pub(crate) struct ShardLoader<'a> {
     /// Whether the weights will be trained, and so get master weights where they need them.
     is_trained: bool,
     adjacent: Vec<Option<Buffer>>,
+    /// The host's copy of the tensor being loaded. Fresh pages for each would take longer than its values.
+    staging: Vec<f32>,
 }
 
 impl<'a> ShardLoader<'a> {
@@ -67,7 +69,7 @@ impl<'a> ShardLoader<'a> {
             held.filter(|_| wanted(id) && mesh.layout.zero < 3)
         };
         let adjacent = adjacent_buffers(mesh.device, architecture, region);
-        Self { mesh, architecture, version, is_trained, adjacent }
+        Self { mesh, architecture, version, is_trained, adjacent, staging: Vec::new() }
     }
 
     /// The shard of the `region` that the rank holds of tensor `id`. `fill` writes its values, starting
@@ -84,9 +86,13 @@ impl<'a> ShardLoader<'a> {
             let values = device.filled(region.len(), fill)?;
             return Ok(Shard::new(region, version, values));
         }
-        let mut values = vec![0.0; region.len()];
+        if self.staging.len() < region.len() {
+            self.staging = vec![0.0; region.len()];
+        }
+        let values = &mut self.staging[..region.len()];
         if !device.is_meta() {
-            fill(&mut values)?;
+            values.fill(0.0);
+            fill(values)?;
         }
         let tensor = &architecture.tensors()[id];
         let dtype = tensor.working_dtype(device.storage_dtype());
@@ -95,7 +101,7 @@ impl<'a> ShardLoader<'a> {
             .get_mut(id)
             .and_then(Option::take)
             .unwrap_or_else(|| device.zeros_of(region.len(), dtype));
-        device.write(&mut working, &values);
+        device.write(&mut working, values);
         let own = master_region(mesh, architecture, tensor).filter(|_| self.is_trained);
         let master = own.map(|own| {
             let start = own.within(&region).rows.start * own.cols.len();
@@ -166,6 +172,7 @@ impl Weights {
             return Ok(());
         };
         let mut loader = ShardLoader {
+            staging: Vec::new(),
             mesh,
             architecture: &architecture,
             version,
