@@ -128,6 +128,20 @@ def counting_row(rng: random.Random) -> Row:
     return row
 
 
+def counting_slip(rng: random.Random) -> Row:
+    """Counting that ends at its first wrong step, a leap that a small model can learn to notice."""
+    first = between(rng, 1, 30)
+    row: Row = {"prompt": f"Count on from {first}.", "completions": [], "labels": []}
+    for number in range(first, first + between(rng, 2, 4)):
+        is_right = rng.random() < 0.7
+        following = number + 1 if is_right else between(rng, 100, 999)
+        row["completions"].append(f" After {number} comes {following}.")
+        row["labels"].append(is_right)
+        if not is_right:
+            break
+    return row
+
+
 def instructions() -> Iterable[Row]:
     """The training rows, about new topics."""
     topics = itertools.cycle(["a mountain lake", "a village fair", "the morning bus"])
@@ -204,6 +218,32 @@ def island_lookups() -> None:
     hold_out("island_lookups", rows, 24)
 
 
+def animal_counts(rng: random.Random) -> None:
+    """Questions after worked retries in the words of `reflect_retry_reward`."""
+
+    def question() -> tuple[str, str, list[int]]:
+        """Its words, the animals that it asks about, and the counts with the right one first."""
+        animals = shuffled(rng, ["cats", "dogs", "hens", "goats", "cows", "ducks"])[:3]
+        counts = shuffled(rng, range(2, 10))[:3]
+        listed = ", ".join(shuffled(rng, map("{} {}".format, counts, animals)))
+        return f"A farm has {listed}. How many {animals[0]} has it?", animals[0], counts
+
+    shown = []
+    for _ in range(3):
+        words, animals, (right, wrong, *_) = question()
+        reflect = "That is wrong. Say briefly what went wrong, without answering yet."
+        turns = [words, f"{wrong} {animals}.", reflect, f"The farm has {right} {animals}."]
+        turns += ["Now answer the question again.", f"{right} {animals}."]
+        roles = itertools.cycle(["user", "assistant"])
+        shown += [{"role": next(roles), "content": text} for text in turns]
+    rows = [
+        {"prompt": [*shown, {"role": "user", "content": words}], "answer": str(counts[0])}
+        for words, _, counts in (question() for _ in range(160))
+    ]
+    write("animal_counts", rows[:96])
+    hold_out("animal_counts", rows, 48)
+
+
 def main() -> None:
     reviews(random.Random(0))
     review_steps(random.Random(0))
@@ -212,9 +252,13 @@ def main() -> None:
     addends = itertools.product(range(11, 60), range(11, 40))
     arithmetic("two_digit_sums", "+", random.Random(0), addends)
     island_lookups()
+    animal_counts(random.Random(0))
     hold_out("instructions", instructions(), 24)
     rng = random.Random(1)
     hold_out("counting_steps", (counting_row(rng) for _ in range(999)), 64)
+    slips = [counting_slip(random.Random(seed)) for seed in range(999)]
+    write("counting_slips", slips[:96])
+    hold_out("counting_slips", slips, 64)
     hold_out("worked_sums", (sum_row(rng, 1 + row % 4) for row in range(999)), 32)
 
 

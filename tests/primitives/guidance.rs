@@ -64,15 +64,16 @@ fn ifg_explores_only_in_the_intent() {
             .set("prompts_per_step=1 samples_per_prompt=4 intent_tokens=2 max_new_tokens=8")
             .set(temperatures)
             .rewards(|at| f64::from(at.sample == 1));
-        case.watch("intent", "0").watch("response", "0").watch("kept", "0").run::<3>(1).1
+        case.watch("intent", "0").watch("response", "0").watch("examples", "0").run::<3>(1).1
     };
-    let [intents, responses, kept] = run("intent_temperature=5 temperature=0.5");
+    let [intents, responses, examples] = run("intent_temperature=5 temperature=0.5");
     assert_ne!(intents[0].sequence.ids, intents[1].sequence.ids);
     for (intent, response) in intents.iter().zip(&responses) {
         assert!(response.sequence.text.starts_with(&intent.sequence.text));
         assert_eq!([intent.sequence.temperature, response.sequence.temperature], [5.0, 0.5]);
     }
-    assert!(kept.len() == 1 && kept[0].sequence.ids == responses[1].sequence.ids);
+    assert!(examples.len() == 1 && examples[0].sequence.text == responses[1].sequence.text);
+    assert_eq!(examples[0].sequence.temperature, 1.0);
 }
 
 #[test]
