@@ -86,44 +86,94 @@ impl Cpu {
         assert!(tokens.div_ceil(kernel.cols) * panel_words <= x.panels.len(), "shapes disagree");
         let wide = tokens.next_multiple_of(kernel.lanes);
         let strip_rows = strip_rows(tokens, w.cols);
+        let depth_values = even_parts(w.cols, DEPTH_VALUES, QUANT_BLOCK);
+        let strips = blocks(outputs.len(), strip_rows)
+            .map(|strip| outputs.start + strip.start..outputs.start + strip.end);
+        let pieces = strips.flat_map(|strip| Piece::all(strip, kernel.rows, w.cols, depth_values));
+        let mut pieces = pieces.peekable();
         SCRATCH.with_borrow_mut(|[values, words, results]| {
-            for first in outputs.clone().step_by(strip_rows) {
-                let strip = w.part(first..outputs.end.min(first + strip_rows), 0..w.cols);
-                let results = aligned(results, strip.rows * wide);
-                for depth in blocks(w.cols, even_parts(w.cols, DEPTH_VALUES, QUANT_BLOCK)) {
-                    for rows in blocks(strip.rows, kernel.rows) {
-                        let piece = strip.part(rows.clone(), depth.clone());
-                        let done = depth.start * strip.rows + rows.start * depth.len();
-                        let left = match piece.bf16_pairs().filter(|_| per_word == 2) {
-                            Some(pairs) => pairs,
-                            None => {
-                                let values = aligned(values, piece.rows * piece.cols);
-                                piece.dequantize(self.simd, values);
-                                let left = Operand::rows(Mat::new(values, piece.cols));
-                                left.words(self.simd, self.precision, words).mat
-                            }
-                        };
-                        let block = Tile {
-                            rows: left.rows,
-                            cols: wide,
-                            depth: left.cols,
-                            p: left.data.as_ptr(),
-                            p_stride: left.stride,
-                            q: x.panels[depth.start / per_word * kernel.cols..].as_ptr(),
-                            q_stride: kernel.cols,
-                            c: results[rows.start * wide..].as_mut_ptr(),
-                            c_stride: wide,
-                            resume: depth.start > 0,
-                            ahead: strip.prefetch_below(done, left.rows, per_word),
-                        };
-                        // SAFETY: the panels are whole, and `results` has these rows.
-                        unsafe { kernel.run(block, panel_words) };
+            let results = aligned(results, strip_rows * wide);
+            let piece_len = kernel.rows * depth_values;
+            let (mut values, mut next_values) =
+                aligned(values, 2 * piece_len).split_at_mut(piece_len);
+            let mut is_dequantized = false;
+            while let Some(piece) = pieces.next() {
+                let own = piece.of(w);
+                let Piece { strip, rows, depth } = piece;
+                let left = match own.bf16_pairs().filter(|_| per_word == 2) {
+                    Some(pairs) => pairs,
+                    None => {
+                        let values = &mut values[..own.rows * own.cols];
+                        if !is_dequantized {
+                            own.dequantize(self.simd, values);
+                        }
+                        let left = Operand::rows(Mat::new(values, own.cols));
+                        left.words(self.simd, self.precision, words).mat
                     }
+                };
+                let done = depth.start * strip.len() + rows.start * depth.len();
+                let block = Tile {
+                    rows: left.rows,
+                    cols: wide,
+                    depth: left.cols,
+                    p: left.data.as_ptr(),
+                    p_stride: left.stride,
+                    q: x.panels[depth.start / per_word * kernel.cols..].as_ptr(),
+                    q_stride: kernel.cols,
+                    c: results[rows.start * wide..].as_mut_ptr(),
+                    c_stride: wide,
+                    resume: depth.start > 0,
+                    ahead: w
+                        .part(strip.clone(), 0..w.cols)
+                        .prefetch_below(done, left.rows, per_word),
+                };
+                let next = pieces.peek().and_then(|next| next.of(w).bf16_pairs());
+                // SAFETY: the panels are whole, and `results` has these rows.
+                is_dequantized =
+                    unsafe { kernel.run_and_widen(block, panel_words, next, next_values) };
+                if is_dequantized {
+                    std::mem::swap(&mut values, &mut next_values);
                 }
-                let results = Mat::new(results, wide).part(0..strip.rows, 0..tokens);
-                // SAFETY: with rows and columns swapped, this lies in the caller's rectangle.
-                unsafe { transpose_to(self.simd, results, y.at(x.tokens.start, first), y.cols) };
+                if rows.end == strip.len() && depth.end == w.cols {
+                    let results = Mat::new(results, wide).part(0..strip.len(), 0..tokens);
+                    let corner = y.at(x.tokens.start, strip.start);
+                    // SAFETY: with rows and columns swapped, this lies in the caller's rectangle.
+                    unsafe { transpose_to(self.simd, results, corner, y.cols) };
+                }
             }
         });
+    }
+}
+
+/// The weights of one row of tiles: some `rows` of a `strip` of outputs, and a part of the `depth`.
+struct Piece {
+    strip: Range<usize>,
+    rows: Range<usize>,
+    depth: Range<usize>,
+}
+
+impl Piece {
+    /// The pieces of `strip`, in the order in which they are multiplied.
+    fn all(
+        strip: Range<usize>,
+        rows: usize,
+        depth: usize,
+        depth_values: usize,
+    ) -> impl Iterator<Item = Self> {
+        blocks(depth, depth_values).flat_map(move |depth| {
+            let strip = strip.clone();
+            blocks(strip.len(), rows).map(move |rows| Self {
+                strip: strip.clone(),
+                rows,
+                depth: depth.clone(),
+            })
+        })
+    }
+
+    fn of<'a>(&self, w: NarrowMat<'a>) -> NarrowMat<'a> {
+        w.part(
+            self.strip.start + self.rows.start..self.strip.start + self.rows.end,
+            self.depth.clone(),
+        )
     }
 }

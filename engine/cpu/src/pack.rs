@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::gemm::blocks;
 use crate::tile::prefetch;
 use crate::{Mat, Precision, Simd};
 
@@ -117,23 +118,31 @@ impl<'a> Operand<'a> {
         simd.vectorize(
             #[inline(always)]
             || {
-                for k in 0..depth {
-                    for (panel, values) in self.mat.row(k).chunks(width).enumerate() {
-                        prefetch(values.as_ptr().wrapping_add(8 * self.mat.stride));
-                        let to = &mut out[(panel * depth + k) * width..][..values.len()];
-                        // Fixed-size copies stay inline, where a call would cost more than them.
-                        let (to, to_rest) = to.as_chunks_mut::<16>();
-                        let (from, rest) = values.as_chunks::<16>();
-                        for (to, from) in to.iter_mut().zip(from) {
-                            *to = std::array::from_fn(|lane| from[lane]);
-                        }
-                        if !rest.is_empty() {
-                            to_rest.copy_from_slice(rest);
+                // Panels lie a multiple of the caches' stride apart, so each gets several rows at a time.
+                for band in blocks(depth, 8) {
+                    for (panel, own) in blocks(lanes, width).enumerate() {
+                        for k in band.clone() {
+                            let values = &self.mat.row(k)[own.clone()];
+                            prefetch(values.as_ptr().wrapping_add(16 * self.mat.stride));
+                            copy_line(values, &mut out[(panel * depth + k) * width..][..own.len()]);
                         }
                     }
                 }
             },
         );
+    }
+}
+
+/// Copies a few values. Fixed-size copies stay inline, where a call would cost more than them.
+#[inline(always)]
+fn copy_line(from: &[f32], to: &mut [f32]) {
+    let (to, to_rest) = to.as_chunks_mut::<16>();
+    let (from, rest) = from.as_chunks::<16>();
+    for (to, from) in to.iter_mut().zip(from) {
+        *to = std::array::from_fn(|lane| from[lane]);
+    }
+    if !rest.is_empty() {
+        to_rest.copy_from_slice(rest);
     }
 }
 
@@ -188,20 +197,33 @@ pub(crate) fn transpose(simd: Simd, from: Mat, out: &mut [f32], stride: usize) {
     if from.rows > 0 && from.cols > 0 {
         assert!((from.cols - 1) * stride + from.rows <= out.len());
         // SAFETY: the last value written lies within `out`, which is borrowed exclusively.
-        unsafe { transpose_to(simd, from, out.as_mut_ptr(), stride) }
+        unsafe { transpose_in_bands::<false>(simd, from, out.as_mut_ptr(), stride) }
     }
 }
 
-/// A [`transpose`] into a rectangle whose neighbours other threads may be writing.
+/// A [`transpose`] of results that are in the cache, into a rectangle whose neighbours other threads may
+/// be writing.
 ///
 /// # Safety
 /// The rectangle at `out` must be valid and this thread's alone.
 pub(crate) unsafe fn transpose_to(simd: Simd, from: Mat, out: *mut f32, stride: usize) {
+    // SAFETY: the caller vouches for `out`.
+    unsafe { transpose_in_bands::<true>(simd, from, out, stride) }
+}
+
+/// # Safety
+/// As for [`transpose_to`].
+unsafe fn transpose_in_bands<const IS_CACHED: bool>(
+    simd: Simd,
+    from: Mat,
+    out: *mut f32,
+    stride: usize,
+) {
     let (rows_done, cols_done) = match simd {
         #[cfg(target_arch = "x86_64")]
         simd if simd.has_avx2() => {
             // SAFETY: AVX2 is present, and the caller vouches for `out`.
-            unsafe { transpose_blocks(from, out, stride) };
+            unsafe { transpose_blocks::<IS_CACHED>(from, out, stride) };
             (from.rows / 8 * 8, from.cols / 8 * 8)
         }
         // SAFETY: NEON is present, and the caller vouches for `out`.
@@ -221,43 +243,51 @@ pub(crate) unsafe fn transpose_to(simd: Simd, from: Mat, out: *mut f32, stride: 
     }
 }
 
-/// Transposes every whole block of 8 × 8.
+/// Transposes every whole block of 8 × 8, in bands of rows whose images are whole cache lines.
 ///
 /// # Safety
 /// As for [`transpose_to`], and AVX2 must be present.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn transpose_blocks(from: Mat, out: *mut f32, stride: usize) {
+unsafe fn transpose_blocks<const IS_CACHED: bool>(from: Mat, out: *mut f32, stride: usize) {
     use std::arch::x86_64::*;
-    for row in (0..from.rows / 8 * 8).step_by(8) {
+    for band in blocks(from.rows / 8 * 8, if IS_CACHED { 48 } else { 16 }) {
         for col in (0..from.cols / 8 * 8).step_by(4) {
-            // SAFETY: eight rows of four values lie within `from`, and their image within `out`.
-            unsafe {
-                let source = from.data.as_ptr().add(row * from.stride + col);
-                if col % 16 == 0 {
-                    for ahead in 8..16 {
-                        prefetch(source.wrapping_add((ahead + 8) * from.stride));
+            for row in band.clone().step_by(8) {
+                // SAFETY: eight rows of four values lie within `from`, and their image within `out`.
+                unsafe {
+                    let source = from.data.as_ptr().add(row * from.stride + col);
+                    if !IS_CACHED && col % 16 == 0 {
+                        for ahead in 8..16 {
+                            prefetch(source.wrapping_add((ahead + 8) * from.stride));
+                        }
                     }
+                    let load = |r: usize| {
+                        _mm256_loadu2_m128(
+                            source.add((r + 4) * from.stride),
+                            source.add(r * from.stride),
+                        )
+                    };
+                    let a = load(0);
+                    let b = load(1);
+                    let c = load(2);
+                    let d = load(3);
+                    let ab_low = _mm256_unpacklo_ps(a, b);
+                    let ab_high = _mm256_unpackhi_ps(a, b);
+                    let cd_low = _mm256_unpacklo_ps(c, d);
+                    let cd_high = _mm256_unpackhi_ps(c, d);
+                    let to = out.add(col * stride + row);
+                    _mm256_storeu_ps(to, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
+                    _mm256_storeu_ps(to.add(stride), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));
+                    _mm256_storeu_ps(
+                        to.add(2 * stride),
+                        _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+                    );
+                    _mm256_storeu_ps(
+                        to.add(3 * stride),
+                        _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+                    );
                 }
-                let load = |r: usize| {
-                    _mm256_loadu2_m128(
-                        source.add((r + 4) * from.stride),
-                        source.add(r * from.stride),
-                    )
-                };
-                let a = load(0);
-                let b = load(1);
-                let c = load(2);
-                let d = load(3);
-                let ab_low = _mm256_unpacklo_ps(a, b);
-                let ab_high = _mm256_unpackhi_ps(a, b);
-                let cd_low = _mm256_unpacklo_ps(c, d);
-                let cd_high = _mm256_unpackhi_ps(c, d);
-                let to = out.add(col * stride + row);
-                _mm256_storeu_ps(to, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
-                _mm256_storeu_ps(to.add(stride), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));
-                _mm256_storeu_ps(to.add(2 * stride), _mm256_shuffle_ps::<0x44>(ab_high, cd_high));
-                _mm256_storeu_ps(to.add(3 * stride), _mm256_shuffle_ps::<0xee>(ab_high, cd_high));
             }
         }
     }

@@ -76,18 +76,18 @@ fn exponential_race(logits: &[f32], max_logit: f32, row: &SamplingParams) -> usi
     let mut winner = 0;
     let mut best = 0.0f32;
     for (block, logits) in logits.chunks(BLOCK).enumerate() {
-        let mut weights = [0.0f32; BLOCK];
         let mut uniform = [0.0f32; BLOCK];
         let mut contenders = 0u32;
         for (lane, logit) in logits.iter().enumerate() {
-            weights[lane] = if *logit < threshold { 0.0 } else { exp((logit - max_logit) * scale) };
             uniform[lane] = uniform_of(row.key, (block * BLOCK + lane) as u32);
-            // A wait, −ln(1 − u), is at least u: most tokens lose without a logarithm.
-            contenders += u32::from(weights[lane] > best * uniform[lane]);
+            // A wait, −ln(1 − u), is at least u: most tokens lose without a logarithm or a power.
+            let most = exp_at_most((logit - max_logit) * scale);
+            contenders += u32::from(most > best * uniform[lane]);
         }
-        for lane in (0..logits.len()).take_while(|_| contenders > 0) {
-            if weights[lane] > best * uniform[lane] {
-                let speed = weights[lane] / -(-uniform[lane]).ln_1p();
+        for (lane, logit) in logits.iter().enumerate().take_while(|_| contenders > 0) {
+            let weight = if *logit < threshold { 0.0 } else { exp((logit - max_logit) * scale) };
+            if weight > best * uniform[lane] {
+                let speed = weight / -(-uniform[lane]).ln_1p();
                 if speed > best {
                     winner = block * BLOCK + lane;
                     best = speed;
@@ -96,6 +96,16 @@ fn exponential_race(logits: &[f32], max_logit: f32, row: &SamplingParams) -> usi
         }
     }
     winner
+}
+
+/// A bound on `exp(x)` for `x ≤ 0`, at most 7% above it unless both are tiny. As a float, an integer's bits
+/// run in straight lines between the powers of two, which lie above the curve.
+#[inline(always)]
+fn exp_at_most(x: f32) -> f32 {
+    // Adding 1.5 · 2²³ leaves the power of two, with its bias and 12 bits of fraction, in the low bits.
+    const ROUND: f32 = 12_582_912.0 + 127.0 * 4096.0 + 8.0;
+    let bounded = if x > -87.0 { x } else { -87.0 };
+    f32::from_bits(bounded.mul_add(4096.0 * std::f32::consts::LOG2_E, ROUND).to_bits() << 11)
 }
 
 /// A uniform number in (0, 1], finest near 0, where races are won.
@@ -127,4 +137,18 @@ fn top_p_threshold(logits: &[f32], max_logit: f32, row: &SamplingParams) -> f32 
         }
     }
     negligible.min(max_logit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bound_on_a_weight_holds_and_is_close() {
+        for x in (0..870_000).map(|step| step as f32 * -1e-4) {
+            let ratio = f64::from(exp_at_most(x)) / f64::from(x).exp();
+            assert!((1.0001..1.07).contains(&ratio), "{x}: {ratio}");
+        }
+        assert!(exp_at_most(f32::NEG_INFINITY) < 1e-37);
+    }
 }

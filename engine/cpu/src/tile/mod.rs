@@ -7,6 +7,8 @@
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 #[cfg(target_arch = "x86_64")]
+mod widening;
+#[cfg(target_arch = "x86_64")]
 mod x86;
 
 use crate::simd::{Simd, SimdLevel};
@@ -72,6 +74,8 @@ pub(crate) struct Microkernel {
     pub(crate) cols: usize,
     pub(crate) lanes: usize,
     whole_vectors: unsafe fn(&Tile),
+    /// A whole tile that also widens as many rows of bf16 pairs to dense rows of f32, if there is one.
+    widening: Option<unsafe fn(&Tile, Mat, &mut [f32])>,
 }
 
 /// The number of words in a cache line.
@@ -97,7 +101,12 @@ impl Microkernel {
                 #[cfg(target_arch = "aarch64")]
                 (SimdLevel::Neon, _) => (8, 3, 4, neon::tile),
             };
-        Self { rows, cols: vectors * lanes, lanes, whole_vectors }
+        let widening: Option<unsafe fn(&Tile, Mat, &mut [f32])> = match (simd.0, precision) {
+            #[cfg(target_arch = "x86_64")]
+            (SimdLevel::Avx2, Precision::F32) => Some(widening::avx2),
+            _ => None,
+        };
+        Self { rows, cols: vectors * lanes, lanes, whole_vectors, widening }
     }
 
     /// Computes a block of any size, tile by tile. Panel `n` of `q`, which holds the columns from
@@ -123,6 +132,38 @@ impl Microkernel {
                 unsafe { self.one(tile) };
             }
         }
+    }
+
+    /// As [`run`](Self::run), and if it can, this also widens the bf16 pairs `next` into `widened`, which
+    /// costs almost nothing meanwhile. Returns whether it did.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), with packed panels, and with an `ahead` that goes in order.
+    pub(crate) unsafe fn run_and_widen(
+        &self,
+        mut block: Tile,
+        panel_words: usize,
+        next: Option<Mat>,
+        widened: &mut [f32],
+    ) -> bool {
+        let suits = |next: &Mat| {
+            [block.rows, next.rows] == [self.rows; 2]
+                && [block.p_stride, 2 * next.cols] == [block.depth; 2]
+                && block.depth.is_multiple_of(LINE)
+                && block.cols >= self.cols
+        };
+        let widening = self.widening.zip(next.filter(suits));
+        if let Some((widening, next)) = widening {
+            // SAFETY: the first tile of the caller's block is whole, and of the shape of `next`.
+            unsafe { widening(&Tile { cols: self.cols, ..block }, next, widened) };
+            block.cols -= self.cols;
+            block.q = block.q.wrapping_add(panel_words);
+            block.c = block.c.wrapping_add(self.cols);
+            block.ahead = Prefetch::NONE;
+        }
+        // SAFETY: the rest of the caller's block.
+        unsafe { self.run(block, panel_words) };
+        widening.is_some()
     }
 
     /// `c (+)= p · q`, where nothing is packed. `q` and `c` are rows of `cols`, and `q` must go on to a
