@@ -69,6 +69,8 @@ impl Cost {
         Self {
             seconds: factor * self.seconds + wait,
             busy_seconds: factor * self.busy_seconds,
+            // Work that was quicker than modelled cannot have been short of bandwidth for longer.
+            traffic_bytes: factor.min(1.0) * self.traffic_bytes,
             ..self
         }
     }

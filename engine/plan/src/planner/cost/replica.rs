@@ -38,11 +38,12 @@ impl ReplicaCost<'_> {
         self.cost.least_bytes[stage] = values * self.model.hardware.value_bytes().activation;
     }
 
-    /// Sends `batches` down the pipeline, where each takes `seconds` on each stage.
+    /// Sends `batches` down the pipeline, where each takes `seconds` on each stage, and goes
+    /// over its weights in so many `passes`.
     fn pipeline(
         &mut self,
         batches: &[PassSize],
-        passes: f64,
+        passes: impl Fn(PassSize) -> f64,
         seconds: impl Fn(usize, PassSize) -> f64,
     ) {
         let mut free = vec![0.0f64; self.stages().len()];
@@ -53,8 +54,9 @@ impl ReplicaCost<'_> {
                 ready = ready.max(free[stage]) + own;
                 free[stage] = ready;
                 self.cost.busy_seconds += own;
-                self.cost.traffic_bytes +=
-                    passes * self.model.weights(stage) * self.model.hardware.value_bytes().weight;
+                self.cost.traffic_bytes += passes(*batch)
+                    * self.model.weights(stage)
+                    * self.model.hardware.value_bytes().weight;
             }
         }
         self.cost.seconds += free.last().copied().unwrap_or(0.0);
@@ -93,10 +95,14 @@ impl ReplicaCost<'_> {
         let budget =
             forward_budget(limit, model.sizes.footprint, self.resources.memory_budget_bytes);
         let batches = self.batches(rows, prompts, budget);
-        self.pipeline(&batches, 1.0, |stage, batch| {
-            model.layers_seconds(stage, batch, Direction::Forward)
-                + model.head_seconds(stage, batch.outputs, Direction::Forward)
-        });
+        self.pipeline(
+            &batches,
+            |_| 1.0,
+            |stage, batch| {
+                model.layers_seconds(stage, batch, Direction::Forward)
+                    + model.head_seconds(stage, batch.outputs, Direction::Forward)
+            },
+        );
         let values = |stage: usize, batch: PassSize| {
             PASS_LAYERS * batch.rows * model.saved_width()
                 + model.logits_held(stage, batch.outputs, false)
@@ -172,7 +178,9 @@ impl ReplicaCost<'_> {
         // Only the first update finds the weights as the sampler had them.
         let updates = (epochs * mini_batches) as f64;
         let computed = if reuses_activations { 1.0 - 1.0 / updates } else { 1.0 };
-        self.pipeline(&batches, 3.0 + computed, |stage, batch| {
+        // A backward pass reads the weights, and reads and writes their gradients.
+        let passes = |batch: PassSize| computed + if batch.skipped < 1.0 { 3.0 } else { 0.0 };
+        self.pipeline(&batches, passes, |stage, batch| {
             let forward = model.layers_seconds(stage, batch, Direction::Forward);
             let logits = model.head_seconds(stage, batch.outputs, Direction::Forward);
             let Kept { layers, logits: keeps_logits } = kept(batch);
@@ -211,7 +219,8 @@ impl ReplicaCost<'_> {
             let seconds = exchanges + updated * model.hardware.rates.optimizer + muon_seconds;
             longest = longest.max(seconds);
             self.cost.busy_seconds += seconds;
-            self.cost.traffic_bytes += 36.0 * updated;
+            // The machine's bandwidth is that of reading, beside which the optimizer's writes go on.
+            self.cost.traffic_bytes += 20.0 * updated;
             let layers = model.layers(stage);
             let saved = model.saved_width();
             let regathered = saved - model.taped_width();
