@@ -98,6 +98,19 @@ def reviews(rng: random.Random) -> None:
     hold_out("review_lengths", by_length(rows), 48)
 
 
+def review_starts(rng: random.Random) -> None:
+    """Openings with more verbs, for a held-out loss, whose interval needs several batches."""
+    verbs = ["was", "is", "seemed", "felt", "looked", "became", "started", "ended"]
+
+    def rows(subjects: Iterable[str]) -> list[Row]:
+        pairs = shuffled(rng, itertools.product(subjects, verbs))
+        return [{"prompt": f"The {subject} {verb}"} for subject, verb in pairs]
+
+    known = {row["prompt"].split()[1] for row in read("review_openings")}
+    write("review_starts", rows(sorted(known))[:96])
+    hold_out("review_starts", rows(NEW_SUBJECTS.split()), 96)
+
+
 def review_steps(rng: random.Random) -> None:
     """Pairs of next sentences, some far apart in grade and some close."""
     pairs = [
@@ -229,7 +242,7 @@ def animal_counts(rng: random.Random) -> None:
         return f"A farm has {listed}. How many {animals[0]} has it?", animals[0], counts
 
     shown = []
-    for _ in range(3):
+    for _ in range(2):
         words, animals, (right, wrong, *_) = question()
         reflect = "That is wrong. Say briefly what went wrong, without answering yet."
         turns = [words, f"{wrong} {animals}.", reflect, f"The farm has {right} {animals}."]
@@ -238,14 +251,15 @@ def animal_counts(rng: random.Random) -> None:
         shown += [{"role": next(roles), "content": text} for text in turns]
     rows = [
         {"prompt": [*shown, {"role": "user", "content": words}], "answer": str(counts[0])}
-        for words, _, counts in (question() for _ in range(160))
+        for words, _, counts in (question() for _ in range(220))
     ]
     write("animal_counts", rows[:96])
-    hold_out("animal_counts", rows, 48)
+    hold_out("animal_counts", rows, 96)
 
 
 def main() -> None:
     reviews(random.Random(0))
+    review_starts(random.Random(0))
     review_steps(random.Random(0))
     door_numbers(random.Random(0))
     arithmetic("products", "*", random.Random(0), itertools.product(range(13, 100), range(13, 100)))
