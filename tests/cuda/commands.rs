@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::cuda::stand_ins::{Watched, calls, launched, on_stand_ins, one_step};
 use crate::placement::results::Results;
-use crate::resume::run::{BINARY, Run, assert_says};
+use crate::resume::run::{BINARY, Run, assert_says, exits};
 
 const TASK: &str = "--model base --data data.jsonl --reward regex:e --set max_new_tokens=3";
 const SMALL: &str = "--set prompts_per_step=2 --set samples_per_prompt=2";
@@ -47,6 +47,17 @@ fn doctor_checks_each_gpu_in_its_own_process() {
     assert_says(&text, &["device 0", "device 1", "stand-in", "all-reduce", "all 6 checks passed"]);
     let closed = calls(&run, "closed");
     assert!(closed.len() == 2 && closed[0].0 != closed[1].0, "{closed:?}");
+}
+
+#[test]
+fn doctor_takes_no_more_of_a_gpu_than_it_is_given() {
+    let run = Run::new("grpo");
+    let text = stdout(&run, "doctor --devices cuda:0 --parts libraries --memory 400MB --json");
+    let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let free_bytes = Vec::from_iter(lines.filter_map(|line| line["free_bytes"].as_u64()));
+    assert!(matches!(free_bytes[..], [300_000_000..=400_000_000]), "{text}");
+    let refusal = exits(2, Command::new(BINARY).args(["doctor", "--memory", "400MB"]));
+    assert_says(&refusal, &["`--memory` limits what is taken of GPUs"]);
 }
 
 #[test]

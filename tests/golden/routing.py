@@ -167,7 +167,7 @@ def check_rounds(case: Case) -> Checks:
 
 def check_gpus(case: Case) -> Checks:
     """Expert parallelism on four GPUs, or on the stand-ins for NVIDIA's libraries."""
-    if case.stand_ins is None and case.gpus < SPLIT[0]:
+    if not (case.stand_ins or case.gpus):
         return
     yield case.agrees(case.grpo("gpus", SPLIT, gpus=True), f"CUDA, {SPLIT[1]}")
     run = case.grpo("bf16", (2, "ep = 2, zero = 1"), "--steps 1 --precision bf16", gpus=True)
@@ -184,6 +184,8 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", default=["qwen3_moe", "granitemoe", "gpt_oss", *special])
     add_gpu_flags(parser)
     arguments, failed = parser.parse_args(), False
+    if 0 < arguments.gpus < SPLIT[0]:
+        parser.error(f"expert parallelism is checked on {SPLIT[0]} GPUs")
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch.set_num_threads(1)

@@ -2,7 +2,7 @@
 
 use rollgraph::Precision;
 use rollgraph_cpu::Cpu;
-use rollgraph_device::{Buffer, Device};
+use rollgraph_device::{Buffer, DType, Device};
 
 fn gpu(precision: Precision) -> Box<dyn Device> {
     rollgraph_cuda_host::gpus("cuda:0").unwrap().open(0, precision, None).unwrap()
@@ -66,4 +66,14 @@ fn a_row_that_is_scattered_to_many_times_gets_them_all() {
         device.read(to.view()).unwrap().into_owned()
     };
     assert_eq!(sums(&*gpu(Precision::F32)), sums(&Cpu::portable(Precision::F32)));
+}
+
+#[test]
+fn a_long_upload_in_bf16_puts_every_piece_in_its_place() {
+    let device = gpu(Precision::Bf16);
+    // Whole numbers up to 256 are exact in bf16, and 251 divides no piece's length.
+    let values = Vec::from_iter((0..600_001).map(|at| (at % 251) as f32));
+    let mut stored = device.zeros_of(values.len(), DType::Bf16);
+    device.write(&mut stored, &values);
+    assert!(read(&*device, &[&stored]) == [values]);
 }

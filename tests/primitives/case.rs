@@ -44,6 +44,12 @@ pub struct Case {
 }
 
 impl Case {
+    /// Adds the column `before`: `model`'s log-probabilities of `sequences`, before the node `update`.
+    pub fn with_logprobs(base: &str, model: &str, sequences: &str, update: &str) -> Self {
+        let node = format!("op = 'logprob'\nmodel = '{model}'\nsequences = '{sequences}'");
+        Self::new(base, &format!("[nodes.before]\n{node}\nout = 'before'\n[nodes.{update}]"))
+    }
+
     /// The built-in graph `base`, changed by `more`, on twelve rows in their order.
     pub fn new(base: &str, more: &str) -> Self {
         let mut settings = Settings::default();

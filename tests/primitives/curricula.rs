@@ -170,9 +170,7 @@ fn tldr_shifts_the_mix_towards_what_the_model_lacks() {
 
 #[test]
 fn raif_leaves_out_groups_where_reasoning_hurts_and_imitates_the_expert() {
-    let before = "[nodes.before]\nop = 'logprob'\nmodel = 'actor'\nsequences = 'demonstration'\n\
-        out = 'before'\n[nodes.update]";
-    let case = Case::new("raif", before)
+    let case = Case::with_logprobs("raif", "actor", "demonstration", "update")
         .data((0..2).map(|row| json!({"prompt": format!("Film {row}"), "chosen": " was good"})))
         .set("expert_weight=0.5")
         .rewards(|at| match at.set {

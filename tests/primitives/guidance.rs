@@ -9,13 +9,6 @@ use crate::primitives::case::{Case, assert_close, contexts, in_step, rolled, row
 /// GRPO's advantage of the better of two responses.
 const BETTER: f64 = FRAC_1_SQRT_2;
 
-/// Adds the column `before`: the actor's log-probabilities of `sequences`, before its update.
-fn with_logprobs(base: &str, sequences: &str) -> Case {
-    let node =
-        format!("op = 'logprob'\nmodel = 'actor'\nsequences = '{sequences}'\nout = 'before'");
-    Case::new(base, &format!("[nodes.before]\n{node}\n[nodes.update]"))
-}
-
 /// `values`, less their mean, over their sample standard deviation.
 fn standardised(values: &[f64]) -> Vec<f64> {
     let count = values.len() as f64;
@@ -26,7 +19,7 @@ fn standardised(values: &[f64]) -> Vec<f64> {
 
 #[test]
 fn critique_grpo_adds_the_best_refinement_without_its_critique() {
-    let case = with_logprobs("critique_grpo", "merged")
+    let case = Case::with_logprobs("critique_grpo", "actor", "merged", "update")
         .set("prompts_per_step=1 gamma=0.01 critique={{correct}}:{{answer}}:{{row_prompt}}")
         .rewards(|at| if at.set == "refined" { [0.1, 1.0] } else { [0.8, 0.0] }[at.sample]);
     let (run, [refined, merged]) = case.watch("refined", "0").watch("merged", "before").run(1);

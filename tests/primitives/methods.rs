@@ -12,13 +12,6 @@ use crate::primitives::case::{
 /// GRPO's advantage of the better of two responses.
 const BETTER: f64 = FRAC_1_SQRT_2;
 
-/// Adds the column `before`: the actor's log-probabilities of `sequences`, before its update.
-fn with_logprobs(base: &str, sequences: &str) -> Case {
-    let node =
-        format!("op = 'logprob'\nmodel = 'actor'\nsequences = '{sequences}'\nout = 'before'");
-    Case::new(base, &format!("[nodes.before]\n{node}\n[nodes.update]"))
-}
-
 fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
@@ -42,7 +35,7 @@ fn dapo_samples_until_it_has_enough_mixed_groups() {
 
 #[test]
 fn dapo_penalises_the_last_tokens_and_clips_higher_above() {
-    let case = with_logprobs("dapo", "kept")
+    let case = Case::with_logprobs("dapo", "actor", "kept", "update")
         .set("prompts_per_step=1 samples_per_prompt=4 max_new_tokens=10 overlong_share=0.4")
         .lengths(|at| [3, 6, 7, 10][at.sample])
         .rewards(|at| [1.0, 0.0, 0.0, 1.0][at.sample]);
@@ -71,7 +64,7 @@ fn magistral_standardises_over_the_groups_that_it_keeps() {
 
 #[test]
 fn rejection_sampling_imitates_the_correct_and_distinct() {
-    let case = with_logprobs("rejection_sampling", "response")
+    let case = Case::with_logprobs("rejection_sampling", "actor", "response", "update")
         .set("samples_per_prompt=4")
         .lengths(|at| [2, 2, 3, 4][at.sample])
         .rewards(|at| if at.row == 0 { [1.0, 1.0, 0.0, 0.9][at.sample] } else { 0.0 });
@@ -102,7 +95,7 @@ fn dpa_shows_the_direction_and_imitates_the_best_along_it() {
 
 #[test]
 fn kimi_rewards_brevity_and_keeps_near_the_sampler() {
-    let case = with_logprobs("kimi_k1_5", "response")
+    let case = Case::with_logprobs("kimi_k1_5", "actor", "response", "update")
         .set("prompts_per_step=1 samples_per_prompt=4 length_weight=1 tau=0.5")
         .lengths(|at| [2, 3, 6, 5][at.sample])
         .rewards(|at| [0.0, 1.0, 1.0, 0.0][at.sample]);
@@ -188,7 +181,7 @@ fn online_dpo_pairs_the_best_with_the_worst() {
 
 #[test]
 fn online_dpo_raises_the_winners_lead_in_log_ratio() {
-    let case = with_logprobs("online_dpo", "pair")
+    let case = Case::with_logprobs("online_dpo", "actor", "pair", "update")
         .set("prompts_per_step=1 beta=0.5")
         .rewards(|at| [0.0, 1.0][at.sample]);
     let (run, [log_ratios]) = case.watch("pair", "sum(before - ref_logprob)").run(2);
@@ -197,9 +190,7 @@ fn online_dpo_raises_the_winners_lead_in_log_ratio() {
 
 #[test]
 fn mpo_raises_an_easy_winners_lead_over_the_starting_model() {
-    let more = "[nodes.before]\nop = 'logprob'\nmodel = 'actor'\nsequences = 'easy'\n\
-        out = 'before'\n[nodes.update_dpo]";
-    let case = Case::new("mpo", more)
+    let case = Case::with_logprobs("mpo", "actor", "easy", "update_dpo")
         .set("prompts_per_step=1 dpo_steps=2 beta=0.5")
         .rewards(|at| [0.0, 1.0][at.sample]);
     let (run, [log_ratios]) = case.watch("easy", "sum(before - start_logprob)").run(2);
@@ -284,7 +275,7 @@ fn sec_turns_to_the_category_with_the_largest_advantages() {
 #[test]
 fn repo_adds_the_loss_of_stored_responses_normalised_apart() {
     for (strategy, due) in [("recent", [0.0, 3.0]), ("best", [1.0, 3.0])] {
-        let case = with_logprobs("replay_po", "replay")
+        let case = Case::with_logprobs("replay_po", "actor", "replay", "update")
             .data([json!({"prompt": "The film was"})])
             .set(&format!("prompts_per_step=1 replays_per_prompt=2 replay_strategy={strategy}"))
             .rewards(|at| [[1.0, 0.0], [0.0, 3.0], [50.0, 70.0]][at.step as usize - 1][at.sample]);

@@ -174,11 +174,7 @@ fn sweet_rl_trains_a_critic_on_outcomes_and_the_policy_on_the_critic() {
 #[test]
 fn sweet_rl_compares_the_critics_mean_log_ratios_and_the_policys_sums() {
     let trained = |model: &str, sequences: &str, update: &str, log_ratio: &str| {
-        let more = format!(
-            "[nodes.before]\nop = 'logprob'\nmodel = '{model}'\nsequences = '{sequences}'\n\
-             out = 'before'\n[nodes.{update}]"
-        );
-        let case = Case::new("sweet_rl", &more)
+        let case = Case::with_logprobs("sweet_rl", model, sequences, update)
             .set("prompts_per_step=1 fit_steps=2 beta=0.5 nll_weight=0 lr=0.01 critic_lr=0.01")
             .rewards(|at| [0.0, 1.0][at.sample]);
         case.watch(sequences, log_ratio).run::<1>(4)

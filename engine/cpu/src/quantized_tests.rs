@@ -52,6 +52,8 @@ fn quantised_weights_give_the_bits_of_their_dequantised_values() {
     let width = 10 * QUANT_BLOCK;
     let values = random(&mut rng, 600 * width);
     let cases = [(1, 0..3, 70..75), (5, 2..55, 37..604), (131, 1..8, 0..128), (3, 0..600, 64..99)];
+    // With these, a tile widens the next one's weights: strided and ragged, and across parts of the depth.
+    let cases = [&cases[..], &[(37, 2..115, 16..640), (16, 0..100, 0..640)]].concat();
     for simd in Simd::available() {
         for (precision, dtype) in
             DTYPES.iter().flat_map(|dtype| [(Precision::F32, *dtype), (Precision::Bf16, *dtype)])

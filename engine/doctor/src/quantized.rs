@@ -7,7 +7,8 @@ use crate::values::{noise, random, read};
 
 const ROWS: usize = 21;
 const WIDTH: usize = 3 * QUANT_BLOCK;
-const TOKENS: usize = 5;
+/// A whole tile of the CPU's and a part of another.
+const TOKENS: usize = 21;
 
 fn weights(device: &dyn Device) -> [Buffer; 3] {
     [DType::Nf4, DType::Int8, DType::Bf16].map(|dtype| {
@@ -19,7 +20,7 @@ fn weights(device: &dyn Device) -> [Buffer; 3] {
 
 /// A part that suits wide kernels, and one that starts and ends at odd places within blocks.
 fn parts(weights: &Buffer) -> [View<'_>; 2] {
-    [8..WIDTH - 16, 37..WIDTH - 2].map(|cols| weights.matrix(WIDTH).part(2..ROWS, cols))
+    [8..WIDTH - 8, 37..WIDTH - 2].map(|cols| weights.matrix(WIDTH).part(2..ROWS, cols))
 }
 
 pub(crate) fn values(device: &dyn Device) -> Result<Vec<Vec<f32>>> {

@@ -83,6 +83,7 @@ impl Cost {
         Self {
             seconds: between(self.seconds, reused.seconds),
             busy_seconds: between(self.busy_seconds, reused.busy_seconds),
+            traffic_bytes: between(self.traffic_bytes, reused.traffic_bytes),
             working_bytes: working.map(|(none, all)| between(*none, *all)).collect(),
             activation_cache_bytes: reused
                 .activation_cache_bytes

@@ -179,7 +179,10 @@ impl ReplicaCost<'_> {
         let updates = (epochs * mini_batches) as f64;
         let computed = if reuses_activations { 1.0 - 1.0 / updates } else { 1.0 };
         // A backward pass reads the weights, and reads and writes their gradients.
-        let passes = |batch: PassSize| computed + if batch.skipped < 1.0 { 3.0 } else { 0.0 };
+        let layers_skip = layout.pp == 1 && layout.cp == 1;
+        let passes = |batch: PassSize| {
+            computed + if layers_skip && batch.skipped == 1.0 { 0.0 } else { 3.0 }
+        };
         self.pipeline(&batches, passes, |stage, batch| {
             let forward = model.layers_seconds(stage, batch, Direction::Forward);
             let logits = model.head_seconds(stage, batch.outputs, Direction::Forward);
@@ -187,7 +190,7 @@ impl ReplicaCost<'_> {
             let whole_share = layers as f64 / footprint.all().layers as f64;
             // The head always skips what has no gradient, and the layers only without `pp` and `cp`.
             let of_head = batch.with_gradient();
-            let of_layers = if layout.pp == 1 && layout.cp == 1 { of_head } else { batch };
+            let of_layers = if layers_skip { of_head } else { batch };
             let layers_again = forward * of_layers.rows / batch.rows.max(1.0);
             let logits_again = if keeps_logits { 0.0 } else { logits * (1.0 - batch.skipped) };
             let again = 0.8 * layers_again * (1.0 - whole_share) + logits_again;
