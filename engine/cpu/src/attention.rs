@@ -7,7 +7,7 @@ use std::ops::Range;
 use rollgraph_numerics::{Heads, PAGE_TOKENS, Precision, Segment};
 
 use crate::attention_decode::{ROWS_MAX, SUMS, multiply_in_order};
-use crate::gemm::blocks;
+use crate::blocks::blocks;
 use crate::math::{softmax, tanh};
 use crate::pack::{aligned, transpose};
 use crate::tile::{Microkernel, Prefetch, Tile};

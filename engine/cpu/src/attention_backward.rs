@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rollgraph_numerics::{Heads, Precision, Qkv, SegmentNode};
 
-use crate::gemm::blocks;
+use crate::blocks::blocks;
 use crate::math::{softmax_weight, tanh};
 use crate::pack::{aligned, transpose};
 use crate::rows::add;

@@ -6,8 +6,9 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use crate::blocks::{blocks, even_parts};
 use crate::caches::block_words;
-use crate::gemm::{SharedOutput, TASK_WORK_MIN, blocks, even_parts};
+use crate::gemm::{SharedOutput, TASK_WORK_MIN};
 use crate::pack::{Operand, aligned, transpose};
 use crate::quantized::NarrowMat;
 use crate::tile::{Microkernel, Prefetch, Tile, prefetch};

@@ -9,8 +9,9 @@ use std::ops::Range;
 
 use rollgraph_numerics::QUANT_BLOCK;
 
+use crate::blocks::{blocks, even_parts};
 use crate::caches::block_words;
-use crate::gemm::{GemmTask, SharedOutput, blocks, even_parts};
+use crate::gemm::{GemmTask, SharedOutput};
 use crate::pack::{Operand, aligned, transpose_to};
 use crate::quantized::NarrowMat;
 use crate::tile::{Microkernel, Tile};

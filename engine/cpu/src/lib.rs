@@ -14,6 +14,7 @@ mod arena;
 mod attention;
 mod attention_backward;
 mod attention_decode;
+mod blocks;
 mod caches;
 mod cast;
 mod device;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::gemm::blocks;
+use crate::blocks::blocks;
 use crate::tile::prefetch;
 use crate::{Mat, Precision, Simd};
 
